@@ -1,0 +1,1 @@
+"""Fast image input pipelines for TensorFlow."""

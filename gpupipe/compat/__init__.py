@@ -1,0 +1,1 @@
+"""Replacements for libraries that have ended."""

@@ -1,0 +1,1 @@
+"""The device half: the warp, its targets, the two engines and their placement."""

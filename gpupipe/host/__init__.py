@@ -1,0 +1,1 @@
+"""The tf.data half: order, read, decode, cache and batch."""

@@ -1,0 +1,1 @@
+"""Where samples come from: one file a format, each giving a `Source`."""

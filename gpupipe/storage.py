@@ -1,0 +1,43 @@
+"""Where gpupipe keeps its own files, and how it writes them whole."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import platformdirs
+
+
+def cache_folder(kind: str) -> Path:
+    """The folder for one kind of stored file. It may not exist yet."""
+    root = os.environ.get("GPUPIPE_CACHE_DIR") or platformdirs.user_cache_dir("gpupipe")
+    return Path(root).expanduser() / kind
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` only once it is complete and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def digest(*parts: str | bytes | memoryview) -> str:
+    """A short name for `parts` that is the same on every machine and in every release."""
+    total = hashlib.sha256()
+    for part in parts:
+        data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
+        total.update(hashlib.sha256(data).digest())
+    return total.hexdigest()[:24]

@@ -1,0 +1,1 @@
+"""The maths of each transform. Knows nothing of datasets or devices."""
