@@ -1,0 +1,215 @@
+"""NumPy arrays and memory maps, which are read a batch at a time and never copied whole."""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gpupipe import storage
+from gpupipe.sources import listing
+from gpupipe.sources.labels import LabelColumn, digest_column
+from gpupipe.sources.source import LabelMode, Labels, RandomAccess, Source
+
+_RESERVED = ("image", "label", "index")
+_CHUNK_BYTES = 1 << 24
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ArraySource(Source, RandomAccess):
+    """Samples that are rows of the user's own arrays."""
+
+    arrays: Mapping[str, np.ndarray]
+    column: LabelColumn | None
+
+    def labels(self, mode: LabelMode | None) -> Labels | None:
+        return self.column.resolve(mode) if self.column else None
+
+    def name(self, index: int) -> str:
+        return f"images[{index}]"
+
+    def take(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            entry: array[indices].astype(self.payload[entry].dtype.as_numpy_dtype, copy=False)
+            for entry, array in self.arrays.items()
+        }
+
+    def fingerprint(self) -> str:
+        # A few rows tell apart sets of one shape without reading a memory map through.
+        probes = np.arange(8) * (len(self.arrays["image"]) - 1) // 7
+        parts = [entry + digest_column(rows) for entry, rows in sorted(self.take(probes).items())]
+        parts += [name + digest_column(values) for name, values in sorted(self.fields.items())]
+        return storage.digest(self.location, self.column.digest() if self.column else "", *parts)
+
+    def content_stamp(self) -> str | None:
+        stamps = [_stamp(array) for _, array in sorted(self.arrays.items())]
+        return None if None in stamps else storage.digest(self.location, *map(str, stamps))
+
+
+def array_source(images: Any, labels: Any = None, **fields: Any) -> ArraySource:
+    """Rows of `images`. Fields of one value a sample join the table; larger ones are payload."""
+    arrays = {"image": _as_array(images, "images")}
+    _check_images(arrays["image"])
+    size = len(arrays["image"])
+    table = {}
+    for name, value in fields.items():
+        if name in _RESERVED:
+            raise ValueError(f"A batch has its own {name!r}: give that field another name.")
+        array = _as_array(value, name, size)
+        if array.ndim == 1:
+            table[name] = _as_field(array)
+        elif array.dtype.kind in "biuf":
+            arrays[name] = array
+        else:
+            raise TypeError(f"{name} must be numbers, or one text a sample; got {_summary(array)}.")
+    _check_targets({**table, **arrays})
+    return ArraySource(
+        kind="arrays",
+        location=", ".join(f"{entry} {_summary(array)}" for entry, array in sorted(arrays.items())),
+        size=size,
+        payload={
+            entry: tf.TensorSpec(array.shape[1:], _payload_type(entry, array.dtype))
+            for entry, array in arrays.items()
+        },
+        fields=table,
+        arrays=arrays,
+        column=None if labels is None else _label_column(labels, size),
+    )
+
+
+def _summary(array: np.ndarray) -> str:
+    return f"{array.dtype.name} {list(array.shape)}"
+
+
+def _as_array(value: Any, name: str, size: int | None = None) -> np.ndarray:
+    if isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(f'{name} must be an array. Open a file with np.load(path, mmap_mode="r").')
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(
+            f"The samples of {name} differ in shape. Resize or pad them to one shape; "
+            "a padding box has box_labels of -1."
+        ) from error
+    if array.ndim == 0:
+        raise TypeError(f"{name} must be an array with a row a sample; got {type(value).__name__}.")
+    if size is not None and len(array) != size:
+        raise ValueError(f"{name} has {len(array):,} rows, but images has {size:,}.")
+    return array
+
+
+def _as_field(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind == "O" and all(isinstance(v, int | float | np.number) for v in array):
+        array = np.array(array.tolist())
+    if array.dtype.kind in "biuf":
+        return array.astype(array.dtype.newbyteorder("="))
+    return np.array([os.fsdecode(v) if isinstance(v, bytes) else str(v) for v in array], object)
+
+
+def _check_images(images: np.ndarray) -> None:
+    if images.dtype.kind not in "biuf":
+        raise TypeError(
+            f"images must be numbers of one shape; got {_summary(images)}. "
+            "For files, use from_folder or from_csv."
+        )
+    if images.ndim < 2 or images.size == 0:
+        raise ValueError(
+            "images must be [samples, height, width, channels], [samples, height, width] or "
+            f"[samples, features], and not empty; got {_summary(images)}."
+        )
+    if (
+        images.ndim > 2
+        and images.dtype.kind != "f"
+        and images.dtype.name not in ("uint8", "uint16")
+    ):
+        raise TypeError(
+            f"images is {images.dtype.name}, whose white level is unknown. Convert it with "
+            '.astype("uint8") for 0 to 255, "uint16" for 0 to 65535, or "float32" for 0 to 1.'
+        )
+    if images.ndim == 4 and images.shape[1] in (1, 3) and min(images.shape[2:]) > 4:
+        raise ValueError(
+            f"images is {_summary(images)}, which looks channels-first. "
+            "Pass images.transpose(0, 2, 3, 1), which copies nothing."
+        )
+
+
+def _check_targets(arrays: Mapping[str, np.ndarray]) -> None:
+    images = arrays["image"]
+    mask, boxes, box_labels, keypoints = map(
+        arrays.get, ("mask", "boxes", "box_labels", "keypoints")
+    )
+    if mask is not None:
+        if mask.ndim not in (3, 4) or mask.shape[:3] != images.shape[:3]:
+            raise ValueError(
+                f"mask must have the images' height and width: got {_summary(mask)} "
+                f"for images of {_summary(images)}."
+            )
+        if mask.dtype.kind == "f":
+            raise TypeError('mask must hold whole class numbers: convert it with .astype("uint8").')
+    if boxes is not None and (boxes.ndim != 3 or boxes.shape[2] != 4):
+        raise ValueError(
+            f"boxes must be [samples, boxes, 4]: x0, y0, x1, y1; got {_summary(boxes)}."
+        )
+    if box_labels is not None and (
+        boxes is None or box_labels.shape != boxes.shape[:2] or box_labels.dtype.kind not in "iu"
+    ):
+        raise ValueError(
+            "box_labels must be integers of shape [samples, boxes], beside boxes=; "
+            f"got {_summary(box_labels)}."
+        )
+    if keypoints is not None and (keypoints.ndim not in (3, 4) or keypoints.shape[-1] != 3):
+        raise ValueError(
+            "keypoints must be [samples, points, 3] or [samples, boxes, points, 3]: x, y, visible; "
+            f"got {_summary(keypoints)}."
+        )
+
+
+def _payload_type(entry: str, stored: np.dtype) -> np.dtype:
+    if entry in ("boxes", "keypoints") or (stored.kind == "f" and stored.itemsize > 4):
+        return np.dtype(np.float32)
+    if entry == "box_labels":
+        return np.dtype(np.int64)
+    if stored.kind == "b" and entry in ("image", "mask"):
+        return np.dtype(np.uint8)
+    return np.dtype(stored.name)  # in this machine's byte order
+
+
+def _label_column(labels: Any, size: int) -> LabelColumn:
+    nested = isinstance(labels, list | tuple) and all(
+        isinstance(r, list | tuple | set) for r in labels
+    )
+    if nested and len(labels) == size:
+        named = any(isinstance(value, str) for row in labels for value in row)
+        if named or isinstance(labels[0], set) or len({len(row) for row in labels}) > 1:
+            return LabelColumn.of_lists(labels, "labels")
+    values = _as_array(labels, "labels", size).copy()
+    if values.dtype.kind != "f" and values.shape[1:] == (1,):
+        values = values[:, 0]  # as Keras's own datasets have them
+    numbered = values.ndim == 1 and values.dtype.kind in "biu"
+    return LabelColumn.of_values(values, "labels", default="int" if numbered else None)
+
+
+def _stamp(array: np.ndarray) -> str | None:
+    """A memory map is known by its file and its place there; other arrays by their bytes."""
+    owner: Any = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    if isinstance(owner.base, mmap.mmap):
+        # Copy-on-write changes never reach the file.
+        if not getattr(owner, "filename", None) or owner.mode == "c":
+            return None
+        owner.flush()
+        file = listing.file_stamp(os.fspath(owner.filename))
+        start = owner.offset + array.ctypes.data - owner.ctypes.data
+        return None if file == "missing" else f"{owner.filename} {file} {start} {array.strides}"
+    total = hashlib.sha256()
+    step = max(1, _CHUNK_BYTES // max(1, array[0].nbytes))
+    for start in range(0, len(array), step):
+        total.update(array[start : start + step].tobytes())
+    return total.hexdigest()

@@ -1,0 +1,370 @@
+"""Turn labels as they are stored into labels under a mode, asking where the data is ambiguous."""
+
+from __future__ import annotations
+
+import abc
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import numpy as np
+
+from gpupipe import storage
+from gpupipe.errors import DataError, warn
+from gpupipe.sources.source import LabelMode, Labels, Source
+
+# The file or array that holds the labels, or a function that names the place of sample i's label.
+Where = str | Callable[[int], str]
+
+NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+# What tools write for a missing number. Among class names, "NA" and "None" may be meant.
+NO_NUMBER = frozenset({"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "?"})
+
+# A class number above both this and the sample count is an id, and would make a vast class list.
+_MOST_CLASSES = 100_000
+
+
+class LabelColumn(abc.ABC):
+    """One label, or several, for each sample of a source."""
+
+    @staticmethod
+    def of_classes(indices: Any, classes: Iterable[Any] | None = None) -> LabelColumn:
+        """Labels known to be class numbers. Without `classes`, they are named "0" to "max"."""
+        numbers, names = np.asarray(indices, np.int64), class_names(classes)
+        if names is None:
+            return _Numbers(numbers, "labels", "int")
+        return _named_numbers(numbers, names, "labels")
+
+    @staticmethod
+    def of_values(
+        values: Any,
+        where: Where,
+        classes: Iterable[Any] | None = None,
+        *,
+        default: LabelMode | None = None,
+        quantity: bool = False,
+    ) -> LabelColumn:
+        """Text, integers or floats, [N] or [N, K], whose meaning is yet to be told.
+
+        Args:
+            classes: The class order for [N] values; the columns' names for [N, K].
+            default: The mode of [N] numbers, where the caller knows it.
+            quantity: The column's name suggests a measurement, so even 0 to K - 1 is in doubt.
+        """
+        array, names = np.asarray(values), class_names(classes)
+        if array.ndim not in (1, 2) or array.dtype.kind not in "biufOSU":
+            raise ValueError(
+                "Labels must be numbers or text, of shape [samples] or [samples, columns]; "
+                f"got {array.dtype} {list(array.shape)}."
+            )
+        if array.dtype.kind == "f" and default is None:
+            default = "float"
+        if array.dtype.kind == "b":
+            array = array.astype(np.uint8)
+        if array.ndim == 2:
+            numbers = array if array.dtype.kind in "iuf" else _parse_numbers(array, where)
+            return _Columns(numbers, where, names, default)
+        if names is None and array.dtype.kind in "iuf":
+            return _Numbers(array, where, default, quantity)
+
+        texts = [_text(value) for value in array.tolist()]
+        distinct = set(texts)
+        _refuse_blanks(texts, distinct - set(names or ()), where)
+        numeric = {text for text in distinct if NUMBER.fullmatch(text)}
+        if names is None:
+            if numeric and all(text.lower() in NO_NUMBER for text in distinct - numeric):
+                return _Numbers(
+                    _parse_numbers(np.array(texts, object), where), where, default, quantity
+                )
+            names = tuple(sorted(distinct))
+            return _Classes(_positions(texts, names, where), names, _doubt(names))
+        if numeric == distinct and not any(NUMBER.fullmatch(name) for name in names):
+            return _named_numbers(_parse_numbers(np.array(texts, object), where), names, where)
+        return _Classes(_positions(texts, names, where), names)
+
+    @staticmethod
+    def of_lists(
+        lists: Sequence[Iterable[Any]], where: Where, classes: Iterable[Any] | None = None
+    ) -> LabelColumn:
+        """Any number of classes for each sample, as names or class numbers."""
+        rows = [[_text(value) for value in row] for row in lists]
+        owners = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
+        flat = np.array([text for row in rows for text in row], object)
+        each = LabelColumn.of_values(flat, lambda i: _place(where, int(owners[i])), classes)
+        single = each.resolve("int")
+        names = single.classes or ()
+        flags = np.zeros((len(rows), len(names)), np.uint8)
+        flags[owners, single.values] = 1
+        return _Columns(flags, where, names, "multi_hot")
+
+    def resolve(self, mode: LabelMode | None) -> Labels:
+        """The labels under `mode`. With None, the mode that the data leaves no doubt of."""
+        if mode is not None and mode not in get_args(LabelMode):
+            raise ValueError(f"The label mode must be one of {get_args(LabelMode)}; got {mode!r}.")
+        return self._under(mode or self._default_mode())
+
+    @abc.abstractmethod
+    def digest(self) -> str:
+        """Changes with any label or class name."""
+
+    @abc.abstractmethod
+    def _default_mode(self) -> LabelMode: ...
+
+    @abc.abstractmethod
+    def _under(self, mode: LabelMode) -> Labels: ...
+
+
+@dataclass(frozen=True, eq=False)
+class _Classes(LabelColumn):
+    """One named class a sample."""
+
+    indices: np.ndarray
+    classes: tuple[str, ...]
+    doubt: str | None = None  # why the names may not be classes at all
+
+    def digest(self) -> str:
+        return storage.digest(digest_column(self.indices), *self.classes)
+
+    def _default_mode(self) -> LabelMode:
+        if self.doubt:
+            raise ValueError(f'{self.doubt} If each is one class as it is, say .labels("int").')
+        return "int"
+
+    def _under(self, mode: LabelMode) -> Labels:
+        if mode == "float":
+            for name in self.classes:
+                if not NUMBER.fullmatch(name):
+                    raise ValueError(f'labels("float") needs numbers, but one label is {name!r}.')
+            return Labels(
+                mode, None, np.array(self.classes, object).astype(np.float32)[self.indices]
+            )
+        if mode == "multi_hot":
+            flags = np.zeros((len(self.indices), len(self.classes)), np.uint8)
+            flags[np.arange(len(flags)), self.indices] = 1
+            return Labels(mode, self.classes, flags)
+        return Labels(mode, self.classes, self.indices)
+
+
+@dataclass(frozen=True, eq=False)
+class _Numbers(LabelColumn):
+    """One number a sample: a class number, or something to regress on."""
+
+    values: np.ndarray
+    where: Where
+    default: LabelMode | None
+    quantity: bool = False
+
+    def digest(self) -> str:
+        return digest_column(self.values)
+
+    def _default_mode(self) -> LabelMode:
+        if self.default:
+            return self.default
+        distinct = np.unique(self.values)
+        if (distinct != np.floor(distinct)).any():
+            return "float"
+        counted = np.array_equal(distinct, np.arange(len(distinct))) or distinct.tolist() == [1]
+        if counted and not self.quantity:
+            return "int"
+        raise ValueError(
+            f"The labels ({_place(self.where, 0)}, and on) are {len(distinct)} whole numbers from "
+            f"{distinct[0]:g} to {distinct[-1]:g}, which could be classes or measurements. Say "
+            'which: .labels("int") for class numbers, or .labels("float") to regress on them.'
+        )
+
+    def _under(self, mode: LabelMode) -> Labels:
+        floats = _finite(self.values, self.where)
+        if mode == "float":
+            return Labels(mode, None, floats)
+        limit = max(_MOST_CLASSES, len(self.values) + 1)
+        fix = 'Use .labels("float") to regress on it, or number the classes from 0.'
+        indices = _class_numbers(self.values, limit, self.where, fix)
+        names = tuple(map(str, range(indices.max(initial=-1) + 1)))
+        return _Classes(indices, names)._under(mode)
+
+
+@dataclass(frozen=True, eq=False)
+class _Columns(LabelColumn):
+    """Several numbers a sample: a flag for each class, or things to regress on."""
+
+    values: np.ndarray
+    where: Where
+    names: tuple[str, ...] | None
+    default: LabelMode | None
+
+    def __post_init__(self) -> None:
+        if self.names is not None and len(self.names) != self.values.shape[1]:
+            raise ValueError(
+                f"classes has {len(self.names)} names for {self.values.shape[1]} label columns."
+            )
+
+    def digest(self) -> str:
+        return storage.digest(digest_column(self.values), *(self.names or ()))
+
+    def _default_mode(self) -> LabelMode:
+        if self.default:
+            return self.default
+        if (self.values != np.floor(self.values)).any():
+            return "float"
+        if ((self.values == 0) | (self.values == 1)).all():
+            return "multi_hot"
+        raise ValueError(
+            f"The label columns ({_place(self.where, 0)}, and on) hold whole numbers from "
+            f"{self.values.min():g} to {self.values.max():g}. To get them as they are, say "
+            '.labels("float"). As classes, each must be 0 or 1.'
+        )
+
+    def _under(self, mode: LabelMode) -> Labels:
+        if mode == "float":
+            return Labels(mode, None, _finite(self.values, self.where))
+        bad = (self.values != 0) & (self.values != 1)
+        _refuse(bad, self.values, self.where, 'is not 0 or 1. For numbers, use .labels("float").')
+        flags = self.values.astype(np.uint8, copy=False)
+        names = self.names or tuple(map(str, range(flags.shape[1])))
+        if mode == "multi_hot":
+            return Labels(mode, names, flags)
+        counts = flags.sum(axis=1)
+        if (counts != 1).any():
+            row = int(np.argmax(counts != 1))
+            raise ValueError(
+                f'labels("{mode}") needs one class a sample, but {_place(self.where, row)} has '
+                f'{counts[row]}. Use .labels("multi_hot").'
+            )
+        return Labels(mode, names, flags.argmax(axis=1).astype(np.int64))
+
+
+def class_names(classes: Iterable[Any] | None) -> tuple[str, ...] | None:
+    """Check a user's `classes` argument."""
+    if classes is None:
+        return None
+    if isinstance(classes, str | bytes | set | frozenset) or not isinstance(classes, Iterable):
+        raise TypeError(f"classes must be a list of names in label order; got {classes!r}.")
+    names = tuple(name if type(name) is str else _text(name) for name in classes)
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise ValueError(f"classes names {repeated[0]!r} more than once.")
+    return names
+
+
+def digest_column(values: np.ndarray) -> str:
+    """A digest of one column of a source's table."""
+    if values.dtype.kind == "O":
+        return storage.digest("\0".join(map(str, values.tolist())))
+    return storage.digest(f"{values.dtype.str}{values.shape}", values.tobytes())
+
+
+def _place(where: Where, index: int) -> str:
+    return f"{where}[{index}]" if isinstance(where, str) else where(index)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bytes):
+        value = value.decode("utf-8", "surrogateescape")
+    if isinstance(value, float) and math.isfinite(value) and value.is_integer():
+        value = int(value)
+    return "" if value is None else str(value).strip()
+
+
+def _refuse(bad: np.ndarray, values: np.ndarray, where: Where, reason: str) -> None:
+    """Name the first label that is marked `bad`, if there is one."""
+    if bad.any():
+        first = tuple(np.argwhere(bad)[0])
+        value, count = _text(values[first]), int(bad.sum())
+        subject = f"the label {value!r}" if value else "the label"
+        others = f" ({count} labels are at fault.)" if count > 1 else ""
+        raise DataError(_place(where, int(first[0])), f"{subject} {reason}{others}")
+
+
+def _refuse_blanks(texts: list[str], distinct: set[str], where: Where) -> None:
+    blanks = {text for text in distinct if text in ("", "nan", "NaN")}
+    if blanks:
+        bad = np.array([text in blanks for text in texts])
+        _refuse(bad, np.array(texts, object), where, "is missing. Fill it in or remove the sample.")
+
+
+def _parse_numbers(cells: np.ndarray, where: Where) -> np.ndarray:
+    texts = map(_text, cells.ravel().tolist())
+    parsed = [float(text) if NUMBER.fullmatch(text) else np.nan for text in texts]
+    numbers = np.array(parsed, np.float64).reshape(cells.shape)
+    reason = "is missing or not a number. Correct it or remove the sample."
+    _refuse(~np.isfinite(numbers), cells, where, reason)
+    return numbers
+
+
+def _finite(values: np.ndarray, where: Where) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        floats = values.astype(np.float32, copy=False)
+    reason = "is NaN, infinite or beyond float32. Correct it or remove the sample."
+    _refuse(~np.isfinite(floats), values, where, reason)
+    return floats
+
+
+def _class_numbers(values: np.ndarray, count: int, where: Where, fix: str) -> np.ndarray:
+    bad = (values < 0) | (values >= count) | (values != np.floor(values))
+    _refuse(bad, values, where, f"is not a class number from 0 to {count - 1}. {fix}")
+    return values.astype(np.int64, copy=False)
+
+
+def _named_numbers(values: np.ndarray, names: tuple[str, ...], where: Where) -> LabelColumn:
+    fix = f"There are {len(names)} class names."
+    return _Classes(_class_numbers(values, len(names), where, fix), names)
+
+
+def _positions(texts: list[str], names: tuple[str, ...], where: Where) -> np.ndarray:
+    position = {name: i for i, name in enumerate(names)}
+    indices = np.array([position.get(text, -1) for text in texts], np.int64)
+    if (indices < 0).any():
+        reason = "is not in classes=. Add it there, or correct it."
+        _refuse(indices < 0, np.array(texts, object), where, reason)
+    return indices
+
+
+def _doubt(names: tuple[str, ...]) -> str | None:
+    """Why text labels may be something else than one class a sample."""
+    known = set(names)
+    for separator in "|;, ":
+        pieces = {name: [part.strip() for part in name.split(separator)] for name in names}
+        uses = Counter(part for parts in pieces.values() for part in set(parts))
+        for name, parts in pieces.items():
+            # Spaces and commas are common inside names, so they count only between whole names.
+            shared = separator in "|;" and any(uses[part] > 1 for part in parts)
+            if len(parts) > 1 and (shared or known.issuperset(parts)):
+                return (
+                    f"The label {name!r} looks like several: split it with label_sep={separator!r}."
+                )
+    measured = [name for name in names if re.fullmatch(r"[-+<>$€£]?[0-9][0-9.,' ]*[%+]?", name)]
+    if len(measured) > 0.8 * len(names):
+        odd = next(name for name in names if not NUMBER.fullmatch(name))
+        return f'The labels look like numbers, but {odd!r} is not one: correct it for .labels("float").'
+    return None
+
+
+# The class lists built in this process, by what they number and where they came from.
+_built: dict[tuple[str, str], tuple[str, ...]] = {}
+
+
+def warn_if_numbered_differently(source: Source, labels: Labels | None) -> None:
+    """Warn if a source built earlier gives one of this source's classes another number."""
+    for kind, table in (("class", labels), ("box class", source.objects)):
+        if table is None or not table.classes:
+            continue
+        _built.pop((kind, source.location), None)
+        number = {name: i for i, name in enumerate(table.classes)}
+        clashes = (
+            (location, name, i)
+            for (other_kind, location), classes in reversed(list(_built.items()))
+            if other_kind == kind
+            for i, name in enumerate(classes)
+            if number.get(name, i) != i
+        )
+        clash = next(clashes, None)
+        _built[kind, source.location] = table.classes
+        if clash:
+            location, name, theirs = clash
+            warn(
+                f"The {kind} {name!r} is number {number[name]} in {source.location} but number "
+                f"{theirs} in {location}. If one model sees both, give both the same classes=[...]."
+            )
