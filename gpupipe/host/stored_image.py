@@ -1,0 +1,33 @@
+"""An image as its file holds it, before it is scaled or its channels are changed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+class UnreadableImage(Exception):
+    """The bytes are no usable image. The text is the reason, without the file's name."""
+
+
+@dataclass(frozen=True, eq=False)
+class StoredImage:
+    format: str
+    values: np.ndarray  # [H, W, C]: grey or RGB, then alpha if C is 2 or 4; or palette indices
+    white: float  # the format's own white, which is also opaque
+    bits: int
+    orientation: int = 1
+    palette: np.ndarray | None = None  # uint8 [256, 3 or 4]
+    inverted: bool = False  # 0 is white
+
+
+def check_size(height: int, width: int, max_pixels: int) -> None:
+    """Refuse an image by its header, before its pixels take any memory."""
+    if height <= 0 or width <= 0:
+        raise UnreadableImage(f"its header gives a size of {width} x {height}")
+    if height * width > max_pixels:
+        raise UnreadableImage(
+            f"{height * width:,} pixels is over the limit of {max_pixels:,}; "
+            "raise decode(max_pixels=...)"
+        )
