@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -31,6 +31,14 @@ class PathList:
         self._packed = packed
         ends = np.flatnonzero(np.frombuffer(packed, np.uint8) == 0)
         self._starts = np.concatenate([[0], ends + 1]).astype(np.int64)
+
+    @classmethod
+    def of(cls, folder: str, paths: Sequence[str]) -> PathList:
+        """Whole paths, kept relative to `folder` if all are inside it, so that it can be moved."""
+        prefix = listing.join(folder, "")
+        if all(path.startswith(prefix) for path in paths):
+            return cls(folder, pack(path[len(prefix) :] for path in paths))
+        return cls("", pack(paths))
 
     def __len__(self) -> int:
         return len(self._starts) - 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -338,7 +339,12 @@ def _doubt(names: tuple[str, ...]) -> str | None:
     measured = [name for name in names if re.fullmatch(r"[-+<>$€£]?[0-9][0-9.,' ]*[%+]?", name)]
     if len(measured) > 0.8 * len(names):
         odd = next(name for name in names if not NUMBER.fullmatch(name))
-        return f'The labels look like numbers, but {odd!r} is not one: correct it for .labels("float").'
+        return f"The labels look like numbers, but {odd!r} is not one. To regress, correct it."
+    spellings: dict[str, str] = {}
+    for name in names:
+        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+        if other != name and len(name) > 1:
+            return f"The labels {other!r} and {name!r} look like one class: spell them alike."
     return None
 
 
