@@ -60,7 +60,7 @@ class Table:
 
 
 def read_table(path: str, needed: Sequence[tuple[str, str]]) -> Table:
-    """The table in `path`. `needed` pairs each required column with a hint for when it is absent."""
+    """The table in `path`. `needed` pairs each required column with a hint in case it is absent."""
     text = read_text(path)
     # The limit is global, and a cell such as a run-length mask can pass the default.
     limit = csv.field_size_limit(min(max(csv.field_size_limit(), len(text)), 2**31 - 1))
