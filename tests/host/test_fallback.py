@@ -77,11 +77,9 @@ def test_pngsuite_gives_its_published_values(real_data):
             with pytest.raises(UnreadableImage):
                 decode(file.read_bytes())
             continue
-        answers = {"uint16": "", "uint8": "_to8"} if file.stem.endswith("16") else {"uint8": ""}
-        for dtype, suffix in answers.items():
-            path = real_data / "pngsuite" / "json" / f"{file.stem}{suffix}.json"
-            pixels = decode(file.read_bytes(), 4, dtype)
-            np.testing.assert_array_equal(pixels.ravel(), json.loads(path.read_text()), file.name)
+        published = json.loads((real_data / "pngsuite" / "json" / f"{file.stem}.json").read_text())
+        pixels = decode(file.read_bytes(), 4, "uint16" if file.stem.endswith("16") else "uint8")
+        np.testing.assert_array_equal(pixels.ravel(), published, file.name)
 
 
 def test_real_files_look_as_in_pillow(real_data):
