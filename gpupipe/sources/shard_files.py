@@ -1,0 +1,210 @@
+"""Find shard files, and read their bytes: in sequence through any compression, or by offset."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import glob
+import lzma
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from gpupipe.errors import DataError, warn
+from gpupipe.sources import listing
+from gpupipe.sources.listing import _naming
+
+Span = tuple[int, int]  # offset and length, in a shard's uncompressed bytes
+
+# A length field above this is damage: protocol buffers themselves end at 2 GiB.
+MOST_BYTES = 1 << 30
+_BLOCK = 1 << 16
+_MOST_NAMES = 1_000_000
+_COMPRESSIONS: dict[str, tuple[bytes, Callable[[], Any]]] = {
+    "gzip": (rb"\x1f\x8b\x08", lambda: zlib.decompressobj(16 + zlib.MAX_WBITS)),
+    "zlib": (rb"\x78[\x01\x5e\x9c\xda]", zlib.decompressobj),
+    "bzip2": (rb"BZh[1-9]", bz2.BZ2Decompressor),
+    "xz": (rb"\xfd7zXZ\0", lzma.LZMADecompressor),
+}
+_SIDECAR = re.compile(r"\.(json|txt|csv|md|pbtxt|idx|index|parquet)$|/(licen[cs]e|readme)$", re.I)
+
+
+def find_shards(pattern: Any, kind: str, is_shard: Callable[[str], bool]) -> list[str]:
+    """The files that a path, folder, glob, brace range or list of them names, in order."""
+    is_one = isinstance(pattern, str | bytes | os.PathLike) or not isinstance(pattern, Iterable)
+    if isinstance(pattern, set | frozenset):
+        pattern = sorted(pattern)
+    paths = []
+    for given in [pattern] if is_one else pattern:
+        text = listing.absolute(given, "pattern")
+        for name in [text] if _is_literal(text) else _expand_braces(text):
+            paths += _matches(name, kind, is_shard)
+    if not paths:
+        raise ValueError(f"pattern must name at least one {kind} file; got an empty list.")
+    if len(set(paths)) < len(paths):
+        warn(f"The pattern names some {kind} files twice, so their samples come twice an epoch.")
+    return paths
+
+
+def _is_literal(path: str) -> bool:
+    return not re.search(r"[*?[{]", path) or (not listing.is_remote(path) and os.path.exists(path))
+
+
+def _expand_braces(pattern: str) -> Iterator[str]:
+    found = re.search(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}", pattern)
+    if found is None:
+        yield pattern
+        return
+    first, last, choices = found.groups()
+    if choices is None and not 0 <= int(last) - int(first) < _MOST_NAMES:
+        raise ValueError(f"The range {found[0]} must rise, by less than {_MOST_NAMES:,}.")
+    numbers = () if choices else range(int(first), int(last) + 1)
+    width = len(first) if first and first.startswith("0") else 0
+    for part in choices.split(",") if choices else (f"{n:0{width}}" for n in numbers):
+        yield from _expand_braces(pattern[: found.start()] + part + pattern[found.end() :])
+
+
+def _matches(pattern: str, kind: str, is_shard: Callable[[str], bool]) -> list[str]:
+    if not _is_literal(pattern):
+        with _naming(pattern):
+            found = (tf.io.gfile.glob if listing.is_remote(pattern) else glob.glob)(pattern)
+        named = (path for path in found if not listing.is_litter(os.path.basename(path)))
+        files = sorted(path for path in named if not listing.is_folder(path))
+    elif listing.is_folder(pattern):
+        files = [listing.join(pattern, name) for name in listing.entries(pattern)[1]]
+    elif listing.is_file(pattern):
+        return [pattern]
+    else:
+        raise DataError(pattern, "does not exist. Check the path.")
+    shards = list(filter(is_shard, files))
+    if not shards:
+        raise DataError(pattern, f"has no {kind} files. Check the path or pattern.")
+    if others := [path for path in sorted({*files} - {*shards}) if not _SIDECAR.search(path)]:
+        warn(f"Passed over files that are not {kind} files: {listing.some(others)}.")
+    return shards
+
+
+def stamp(path: str) -> tuple[int, int]:
+    """A file's size, and its modification time in nanoseconds: 0 where its store keeps none."""
+    with _naming(path):
+        if listing.is_remote(path):
+            remote = tf.io.gfile.stat(path)
+            return remote.length, remote.mtime_nsec
+        local = os.stat(path)
+        return local.st_size, local.st_mtime_ns
+
+
+def compression_of(path: str, is_plain: Callable[[bytes], bool]) -> str | None:
+    """Told from the first bytes. `is_plain` goes first, as a plain file may begin with anything."""
+    head = listing.read_bytes(path, 512)
+    if is_plain(head):
+        return None
+    if head.startswith(b"\x28\xb5\x2f\xfd"):
+        raise DataError(path, "is compressed with Zstandard. Unpack it with `zstd -d`.")
+    return next((name for name, (magic, _) in _COMPRESSIONS.items() if re.match(magic, head)), None)
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[Any]:
+    is_remote = listing.is_remote(path)
+    with (
+        _naming(path),
+        tf.io.gfile.GFile(path, "rb") if is_remote else open(path, "rb", buffering=0) as file,
+    ):
+        yield file
+
+
+def read_spans(path: str, spans: Iterable[Span]) -> list[bytes]:
+    """Parts of a plain file. It is opened anew, so threads share nothing."""
+    with _opened(path) as file:
+        if hasattr(os, "pread") and not listing.is_remote(path):
+            return [os.pread(file.fileno(), length, offset) for offset, length in spans]
+        parts = []
+        for offset, length in spans:
+            file.seek(offset)
+            parts.append(file.read(length))
+        return parts
+
+
+class ShardReader:
+    """Reads forward through a shard's uncompressed bytes. Damaged compression ends them early."""
+
+    def __init__(
+        self, file: Any, size: int, compression: str | None, report: Callable[[int], None]
+    ) -> None:
+        self.position = 0
+        self.damage: str | None = None
+        self._file, self._size, self._compression, self._report = file, size, compression, report
+        self._buffer = bytearray()
+        self._blocks = self._decompressed(compression) if compression else None
+
+    def could_hold(self, length: int) -> bool:
+        """False if the file is known to end within `length` bytes."""
+        return self._compression is not None or self.position + length <= self._size
+
+    def peek(self, length: int) -> bytes:
+        """The next `length` bytes, or as many as there are."""
+        while len(self._buffer) < length and (block := self._more(length - len(self._buffer))):
+            self._buffer += block
+        return bytes(memoryview(self._buffer)[:length])
+
+    def read(self, length: int) -> bytes:
+        data = self.peek(length)
+        self.skip(len(data))
+        return data
+
+    def skip(self, length: int) -> bool:
+        """Whether there were that many bytes."""
+        end = self.position + length
+        if self._blocks is None and length > len(self._buffer):
+            self._buffer.clear()
+            self.position = min(end, self._size)
+            self._file.seek(self.position)
+        else:
+            while self.position < end and (self._buffer or self.peek(1)):
+                step = min(end - self.position, len(self._buffer))
+                del self._buffer[:step]
+                self.position += step
+        return self.position == end
+
+    def _more(self, wanted: int) -> bytes:
+        return self._raw(wanted + _BLOCK // 4) if self._blocks is None else next(self._blocks, b"")
+
+    def _raw(self, length: int) -> bytes:
+        block = self._file.read(length)
+        self._report(self._file.tell())
+        return block
+
+    def _decompressed(self, compression: str) -> Iterator[bytes]:
+        pending = self._raw(_BLOCK)
+        try:
+            while pending:  # a file may be several compressed streams, end to end
+                stream = _COMPRESSIONS[compression][1]()
+                while not stream.eof:
+                    block = stream.decompress(pending, _BLOCK)
+                    pending = getattr(stream, "unconsumed_tail", b"")
+                    if block:
+                        yield block
+                    elif not (stream.eof or pending or (pending := self._raw(_BLOCK))):
+                        self.damage = f"the {compression} file is truncated"
+                        return
+                pending = stream.unused_data.lstrip(b"\0")
+                while not pending and (block := self._raw(_BLOCK)):
+                    pending = block.lstrip(b"\0")
+        except (zlib.error, lzma.LZMAError, OSError) as error:
+            if getattr(error, "errno", None):  # the disk's, where bzip2's has no number
+                raise
+            self.damage = f"the {compression} data is corrupt here or earlier ({error})"
+
+
+@contextlib.contextmanager
+def reading(
+    path: str, compression: str | None, report: Callable[[int], None] = lambda done: None
+) -> Iterator[ShardReader]:
+    """`report` hears how many of the file's own bytes have been read."""
+    with _opened(path) as file:
+        yield ShardReader(file, stamp(path)[0], compression, report)
