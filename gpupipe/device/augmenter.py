@@ -1,0 +1,180 @@
+"""The device stage as something to call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from gpupipe import arguments, lanes
+from gpupipe.device import placement
+from gpupipe.device.contract import check_batch
+from gpupipe.device.engines import ENGINES, Engine, choose_engine
+from gpupipe.device.stage import Stage
+from gpupipe.device.store import DeviceStore
+from gpupipe.device.targets import TargetRules
+from gpupipe.draws import fold
+from gpupipe.transforms.base import Batch, Transform
+
+ROW = "cache_row"  # stands in a host batch for what a `DeviceStore` holds
+
+
+class Augmenter:
+    """The device stage alone: call it on a batch, eagerly or inside a training step.
+
+    Args:
+        *transforms: What to do, in order.
+        engine: `"xla"`, `"graph"`, or `"auto"` for the first of those that passes a trial run.
+        device: Such as `"GPU:1"`. By default, wherever TensorFlow places the caller's ops.
+        classes: How many classes there are, which `MixUp` and `CutMix` need for integer labels.
+
+    The other arguments are those of `Pipeline.augment`.
+    """
+
+    def __init__(
+        self,
+        *transforms: Transform,
+        engine: str = "auto",
+        device: str | None = None,
+        fill: str = "constant",
+        fill_value: float | Sequence[float] = 0,
+        mask_fill: int = 0,
+        views: int = 1,
+        min_box_visibility: float = TargetRules.min_box_visibility,
+        keypoint_pairs: Iterable[Sequence[int]] = (),
+        classes: int | None = None,
+    ) -> None:
+        stage = Stage.checked(
+            transforms,
+            fill=fill,
+            fill_value=fill_value,
+            mask_fill=mask_fill,
+            views=views,
+            min_box_visibility=min_box_visibility,
+            keypoint_pairs=keypoint_pairs,
+        )
+        if classes is not None:
+            stage = replace(stage, classes=arguments.whole_number("classes", classes))
+        self._set_up(stage, engine, device, None, None)
+
+    @classmethod
+    def _of(
+        cls,
+        stage: Stage,
+        engine: str,
+        device: str | None,
+        batch_size: int | None = None,
+        store: DeviceStore | None = None,
+    ) -> Augmenter:
+        augmenter = cls.__new__(cls)
+        augmenter._set_up(stage, engine, device, batch_size, store)
+        return augmenter
+
+    def _set_up(
+        self,
+        stage: Stage,
+        engine: str,
+        device: str | None,
+        batch_size: int | None,
+        store: DeviceStore | None,
+    ) -> None:
+        self._stage = stage
+        self._inputs = stage.inputs()
+        self._wanted = arguments.one_of("engine", engine, ("auto", *ENGINES))
+        self._device = None if device is None else placement.find_device(device)
+        self._batch_size = batch_size
+        self._short_size: int | None = None
+        self._store = store
+        self._engine: Engine | None = None
+
+    def __call__(self, batch: Mapping[str, Any], seed: int | tf.Tensor | None = None) -> Batch:
+        """Augment a batch, and pass along the entries that no transform touches.
+
+        Args:
+            batch: `image` is `[batch, height, width, channels]`: uint8, uint16, or floats from 0
+                to 1. `mask`, `boxes`, `box_labels` and `keypoints` move with it.
+            seed: A new integer for each step. Draws depend on it and on each sample's `index`, or
+                without one on its row. A loader's host batches bring a `key` and need no seed.
+        """
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                f'An Augmenter takes a dict such as {{"image": images}}, not {type(batch).__name__}.'
+            )
+        with placement.scope(self._device):
+            tensors = {
+                name: tf.convert_to_tensor(value) if name in self._inputs else value
+                for name, value in batch.items()
+            }
+            if self._store is not None and ROW in tensors:
+                tensors |= self._store.gather(tensors.pop(ROW))
+            if not check_batch(tensors, self._stage):
+                return {name: value for name, value in tensors.items() if name != "key"}
+            tensors["key"] = self._keys(tensors, seed)
+            result = self._run(
+                {name: tensors.pop(name) for name in self._inputs if name in tensors}
+            )
+            if (views := self._stage.views) > 1:
+                tensors = {name: tf.concat([value] * views, 0) for name, value in tensors.items()}
+            return result | tensors
+
+    def __repr__(self) -> str:
+        return f"Augmenter({', '.join(map(repr, self._stage.transforms))})"
+
+    def explain(self) -> str:
+        """Which engine runs the transforms, and why."""
+        if self._engine is None:
+            return f'engine "{self._wanted}", to be tried on the first batch'
+        return f'engine "{self._engine.name}" ({self._engine.why})'
+
+    def _keys(self, batch: Batch, seed: int | tf.Tensor | None) -> tf.Tensor:
+        if seed is None and "key" in batch:
+            return tf.cast(batch["key"], tf.int64)
+        if seed is None and any(not step.transform._is_fixed for step in self._stage.outline()):
+            raise ValueError(
+                "The batch has no `key`, so the draws need a seed that changes with every step: "
+                "augmenter(batch, seed=step)."
+            )
+        if not tf.is_tensor(seed):
+            seed = arguments.whole_number("seed", 0 if seed is None else seed, -(2**63))
+        identity = batch.get("key", batch.get("index"))
+        if identity is None:
+            identity = tf.range(tf.shape(batch["image"], out_type=tf.int64)[0])
+        return _sample_keys(
+            tf.cast(tf.convert_to_tensor(seed, dtype_hint=tf.int64), tf.int64), identity
+        )
+
+    def _run(self, batch: Batch) -> Batch:
+        if lanes.inside_xla():
+            return self._stage.run(batch, fused=True)
+        if self._engine is None:
+            specs = {name: tf.TensorSpec.from_tensor(value) for name, value in batch.items()}
+            self._engine = choose_engine(self._stage, self._wanted, specs, self._device)
+        count = batch["key"].shape[0]
+        if tf.executing_eagerly() and count < (self._batch_size or 0):
+            # Each size is a compile. The usual last batch gets one, and stray sizes are padded.
+            self._short_size = self._short_size or count
+            if count != self._short_size or count == 0:
+                return self._run_padded(batch, count)
+        return self._engine.run(batch)
+
+    def _run_padded(self, batch: Batch, count: int) -> Batch:
+        assert self._engine is not None and self._batch_size is not None
+        size, views = self._batch_size, self._stage.views
+        padded = {
+            name: tf.concat([value, tf.zeros([size - count, *value.shape[1:]], value.dtype)], 0)
+            for name, value in batch.items()
+        }
+        if "weight" in self._inputs and "weight" not in padded:
+            padded["weight"] = tf.sequence_mask(count, size, tf.float32)
+        return {
+            name: tf.concat([value[view * size :][:count] for view in range(views)], 0)
+            for name, value in self._engine.run(padded).items()
+            if name != "weight" or name in batch
+        }
+
+
+@tf.function(autograph=False, reduce_retracing=True)
+def _sample_keys(seed: tf.Tensor, identity: tf.Tensor) -> tf.Tensor:
+    return fold(0, tf.reshape(seed, []), identity)

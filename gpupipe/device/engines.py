@@ -1,0 +1,75 @@
+"""The two ways to run a stage, and the trial that chooses between them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from gpupipe import lanes
+from gpupipe.device import placement
+from gpupipe.device.stage import Stage
+from gpupipe.transforms.base import Batch
+
+ENGINES = ("xla", "graph")
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    why: str
+    run: Callable[[Batch], Batch]
+
+
+def compile_stage(stage: Stage, engine: str) -> Callable[[Batch], Batch]:
+    fused = engine == "xla"
+
+    def augment(batch: Batch) -> Batch:
+        return stage.run(batch, fused)
+
+    return tf.function(augment, jit_compile=fused, autograph=False)
+
+
+def choose_engine(
+    stage: Stage, wanted: str, specs: dict[str, tf.TensorSpec], device: str | None
+) -> Engine:
+    """The first engine that runs a batch of zeros. That also compiles it for these shapes."""
+    failures: dict[str, str] = {}
+    for name in ENGINES if wanted == "auto" else (wanted,):
+        run = compile_stage(stage, name)
+        try:
+            lanes.eagerly(functools.partial(_trial, run, specs, device))
+        except tf.errors.OpError as error:
+            failures[name] = _gist(error)
+            continue
+        if failures:
+            return Engine(name, f"XLA failed its trial run: {failures['xla']}", run)
+        return Engine(name, "passed its trial run", run)
+    tried = " ".join(f'Engine "{name}" failed: {why}.' for name, why in failures.items())
+    other = "" if wanted == "auto" else 'engine="auto" tries the other one too. '
+    raise RuntimeError(
+        f"The augmentations can't run on {placement.find_device(device)}. {tried} {other}"
+        "`gpupipe doctor` checks the driver and the CUDA libraries, and "
+        'device="CPU:0" augments on the host.'
+    )
+
+
+def _trial(
+    run: Callable[[Batch], Batch], specs: dict[str, tf.TensorSpec], device: str | None
+) -> None:
+    with placement.scope(device):
+        zeros = {
+            name: tf.zeros([1 if n is None else n for n in spec.shape], spec.dtype)
+            for name, spec in specs.items()
+        }
+        run(zeros)["image"].numpy()  # a device reports its errors only when it is read
+
+
+def _gist(error: tf.errors.OpError) -> str:
+    """The cause, without the Python stack that TensorFlow puts before it."""
+    lines = [line.strip() for line in error.message.splitlines() if line.strip()]
+    preamble = ("Graph execution error", "Detected at node", "File ", "Node:", "[[", "<stack")
+    causes = [line for line in lines if not line.startswith(preamble)]
+    return (causes or lines or [type(error).__name__])[0][:300].rstrip(".")

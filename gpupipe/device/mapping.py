@@ -1,0 +1,111 @@
+"""A chain of geometry, gathered into one map between a source frame and a result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import tensorflow as tf
+
+from gpupipe.arguments import Size
+from gpupipe.device.matrix import Entry, Matrix, times
+from gpupipe.transforms.base import FieldTransform, GeometricTransform, Step, per_sample
+
+Points = tuple[tf.Tensor, tf.Tensor]
+Field = Callable[[tf.Tensor, tf.Tensor], Points]
+
+_INVERSION_ROUNDS = 12
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """Matrices, with a displacement field between each two where the chain has any."""
+
+    source: Size
+    size: Size
+    matrices: tuple[Matrix, ...] = (Matrix(),)
+    fields: tuple[Field, ...] = ()
+    exact: bool = True
+    shows_fill: bool = False
+
+    def then(self, step: Step) -> Mapping:
+        transform, chosen = step.transform, step.chosen
+        if isinstance(transform, FieldTransform):
+            return replace(
+                self,
+                matrices=(*self.matrices, Matrix()),
+                fields=(*self.fields, _only_for(transform._field(step.draws, self.size), chosen)),
+                exact=False,
+                shows_fill=True,
+            )
+        assert isinstance(transform, GeometricTransform)
+        matrix = Matrix.of(transform.matrix(step.draws, *self.size))
+        size = transform._output_size(self.size)
+        if chosen is not None:
+            if size != self.size:
+                raise ValueError(
+                    f"{transform} changes the size, so it can't apply to only some samples of a "
+                    "batch. Move it out of its OneOf or Group."
+                )
+            matrix = matrix.only_for(chosen)
+        return replace(
+            self,
+            size=size,
+            matrices=(*self.matrices[:-1], self.matrices[-1].then(matrix)),
+            exact=self.exact and transform._exact,
+            shows_fill=self.shows_fill or transform._shows_fill(self.size),
+        )
+
+    def pixel_matrix(self) -> Matrix:
+        """From a result pixel's number to the source pixel's, where there is no field."""
+        return Matrix.shift(0.5).then(self.matrices[0].inverse()).then(Matrix.shift(-0.5))
+
+    def source_pixels(self) -> Points:
+        """Where each result pixel lies in the source, in pixel numbers.
+
+        Both broadcast to `[batch, height, width]`.
+        """
+        y = tf.reshape(tf.range(self.size[0], dtype=tf.float32), [1, -1, 1])
+        x = tf.reshape(tf.range(self.size[1], dtype=tf.float32), [1, 1, -1])
+        if not self.fields:
+            return self.pixel_matrix().apply(x, y)
+        x, y = self.matrices[-1].inverse().apply(x + 0.5, y + 0.5)
+        for field, matrix in zip(self.fields[::-1], self.matrices[-2::-1], strict=True):
+            dx, dy = field(x, y)
+            x, y = matrix.inverse().apply(x + dx, y + dy)
+        return x - 0.5, y - 0.5
+
+    def forward(self, x: tf.Tensor, y: tf.Tensor) -> Points:
+        """Where points of the source, of rank 3, go."""
+        x, y = self.matrices[0].apply(x, y)
+        for field, matrix in zip(self.fields, self.matrices[1:], strict=True):
+            x, y = matrix.apply(*_invert(field, x, y))
+        return x, y
+
+    def handedness(self) -> Entry:
+        """Negative for the samples that are mirrored."""
+        product: Entry = 1.0
+        for matrix in self.matrices:
+            product = times(product, matrix.determinant())
+        return product
+
+
+def _only_for(field: Field, chosen: tf.Tensor | None) -> Field:
+    if chosen is None:
+        return field
+    strength = per_sample(tf.cast(chosen, tf.float32), 3)
+
+    def gated(x: tf.Tensor, y: tf.Tensor) -> Points:
+        dx, dy = field(x, y)
+        return dx * strength, dy * strength
+
+    return gated
+
+
+def _invert(field: Field, x: tf.Tensor, y: tf.Tensor) -> Points:
+    """The points that show `x, y`. This converges for any field that doesn't fold the image."""
+    u, v = x, y
+    for _ in range(_INVERSION_ROUNDS):
+        dx, dy = field(tf.cast(u, tf.float32), tf.cast(v, tf.float32))
+        u, v = x - tf.cast(dx, x.dtype), y - tf.cast(dy, y.dtype)
+    return u, v

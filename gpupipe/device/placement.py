@@ -1,0 +1,48 @@
+"""Which device runs the stage, and getting batches there."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+from gpupipe.transforms.base import Batch
+
+HOST = "/device:CPU:0"
+
+
+def find_device(wanted: str | None) -> str:
+    """The full name of a local device. By default the first GPU, or else the CPU."""
+    names = [_short(device.name) for device in tf.config.list_logical_devices()]
+    if wanted is None:
+        return "/device:GPU:0" if "/device:GPU:0" in names else HOST
+    if not isinstance(wanted, str):
+        raise TypeError(f'device must be a name such as "GPU:0", but got {wanted!r}.')
+    with contextlib.suppress(ValueError):
+        if (name := _short(wanted if ":" in wanted else f"{wanted}:0")) in names:
+            return name
+    raise ValueError(
+        f"device={wanted!r} isn't among this process's devices: {', '.join(dict.fromkeys(names))}. "
+        "If a GPU is missing, `gpupipe doctor` says why."
+    )
+
+
+def _short(name: str) -> str:
+    spec = tf.DeviceSpec.from_string(name)
+    return f"/device:{str(spec.device_type).upper()}:{spec.device_index}"
+
+
+def scope(device: str | None) -> contextlib.AbstractContextManager[Any]:
+    """Pin ops to `device`, except on a replica, which has a device of its own."""
+    if device is None or tf.distribute.has_strategy():
+        return contextlib.nullcontext()
+    return tf.device(device)
+
+
+def copy_to(device: str, batch: Batch) -> Batch:
+    """The batch on `device`. Text stays on the host."""
+    if device == HOST:
+        return batch
+    with tf.device(device):
+        return {k: v if v.dtype == tf.string else tf.identity(v) for k, v in batch.items()}

@@ -1,0 +1,168 @@
+"""The device stage as plain tensor code, the same for both engines."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from gpupipe import arguments
+from gpupipe.device.mapping import Mapping
+from gpupipe.device.targets import TARGETS, TargetRules, move_coordinates, warp_mask
+from gpupipe.device.warp import FILLS, Fill, to_unit, warp_image, white_of
+from gpupipe.draws import Draws, fold
+from gpupipe.transforms import base
+from gpupipe.transforms.base import Batch, Step, Transform
+from gpupipe.transforms.output import Cast, Rescale
+
+
+def _moves(step: Step) -> bool:
+    return isinstance(step.transform, base.GeometricTransform | base.FieldTransform)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What the device is asked to do."""
+
+    transforms: tuple[Transform, ...] = ()
+    fill: Fill = Fill()  # noqa: RUF009 (frozen)
+    rules: TargetRules = TargetRules()  # noqa: RUF009
+    views: int = 1
+    classes: int | None = None  # how many, for mixing integer labels
+
+    @classmethod
+    def checked(
+        cls,
+        transforms: Sequence[Any],
+        *,
+        fill: str = "constant",
+        fill_value: float | Sequence[float] = 0,
+        mask_fill: int = 0,
+        views: int = 1,
+        min_box_visibility: float = TargetRules.min_box_visibility,
+        keypoint_pairs: Iterable[Sequence[int]] = (),
+    ) -> Stage:
+        """A stage from the arguments of `augment` and `Augmenter`."""
+        return cls(
+            base.check_transforms("augment", transforms),
+            Fill(
+                arguments.one_of("fill", fill, list(FILLS)),
+                arguments.numbers_of("fill_value", fill_value),
+                arguments.whole_number("mask_fill", mask_fill, -(2**63)),
+            ),
+            TargetRules(
+                arguments.number("min_box_visibility", min_box_visibility, 0, 1),
+                _checked_pairs(keypoint_pairs),
+            ),
+            arguments.whole_number("views", views),
+        )
+
+    def outline(self) -> list[Step]:
+        """The steps, to be looked at and not run."""
+        with tf.Graph().as_default():
+            return base.unfold(self.transforms, Draws(tf.zeros([1], tf.int64)))
+
+    def warps(self) -> int:
+        """How many times pixels are moved: once, unless colour comes between geometry."""
+        return sum(moves for moves, _ in itertools.groupby(self.outline(), _moves))
+
+    def inputs(self) -> tuple[str, ...]:
+        """The entries of a batch that `run` reads. The rest pass by."""
+        mixes = any(isinstance(step.transform, base.BatchTransform) for step in self.outline())
+        return ("image", "key", *TARGETS, *(("label", "weight") if mixes else ()))
+
+    def run(self, batch: Batch, fused: bool) -> Batch:
+        """Augment a batch of `inputs`. `fused` says that XLA will compile it.
+
+        With several views the results lie one after another, and an image of rank 5 brings its
+        own pixels and targets for each.
+        """
+        if self.views == 1:
+            return self._run_view(batch, fused)
+        views = []
+        for view in range(self.views):
+            own = {"key": fold(batch["key"], view)}
+            if batch["image"].shape.rank == 5:
+                own |= {name: batch[name][:, view] for name in ("image", *TARGETS) if name in batch}
+            views.append(self._run_view(batch | own, fused))
+        return {name: tf.concat([view[name] for view in views], 0) for name in views[0]}
+
+    def _run_view(self, batch: Batch, fused: bool) -> Batch:
+        batch = dict(batch)
+        steps = base.unfold(self.transforms, Draws(batch.pop("key")))
+        _check_order([step.transform for step in steps])
+        if not steps or not _moves(steps[0]):
+            batch["image"] = to_unit(batch["image"], white_of(batch["image"].dtype))
+        for moves, group in itertools.groupby(steps, _moves):
+            if moves:
+                batch |= self._warp(batch, group, fused)
+                continue
+            for step in group:
+                if isinstance(step.transform, base.BatchTransform):
+                    batch |= step.transform._mix(batch, step, self.classes)
+                else:
+                    batch["image"] = _recolor(batch["image"], step)
+        return batch
+
+    def _warp(self, batch: Batch, steps: Iterable[Step], fused: bool) -> Batch:
+        image = batch["image"]
+        base.per_channel("fill_value", self.fill.value, image)
+        size = (image.shape[1], image.shape[2])
+        mapping = Mapping(size, size)
+        for step in steps:
+            mapping = mapping.then(step)
+        moved = move_coordinates(batch, mapping, self.rules)
+        moved["image"] = warp_image(image, mapping, self.fill, fused)
+        if "mask" in batch:
+            moved["mask"] = warp_mask(batch["mask"], mapping, self.fill, fused)
+        return moved
+
+
+def _recolor(image: tf.Tensor, step: Step) -> tf.Tensor:
+    if not isinstance(step.transform, base.ColorTransform):
+        raise TypeError(
+            f"{step.transform!r} must subclass gp.ColorTransform or gp.GeometricTransform."
+        )
+    changed = step.transform.apply(image, step.draws)
+    if step.chosen is None:
+        return changed
+    if isinstance(step.transform, Rescale | Cast) or changed.shape[1:] != image.shape[1:]:
+        raise ValueError(
+            f"{step.transform} can't apply to only some samples of a batch. "
+            "Move it out of its OneOf or Group."
+        )
+    return tf.where(base.per_sample(step.chosen), changed, image)
+
+
+def _check_order(transforms: Sequence[Transform]) -> None:
+    rescale = None
+    for place, each in enumerate(transforms):
+        if isinstance(each, Cast):
+            if place != len(transforms) - 1:
+                raise ValueError(f"{each} must be the last transform. Move it to the end.")
+            if rescale is None and tf.as_dtype(each.dtype).is_integer:
+                raise ValueError(
+                    f"{each} would round pixels from 0 to 1 to just black and white. "
+                    f"Put gp.ToRange(0, {tf.as_dtype(each.dtype).max}) before it."
+                )
+        if rescale is not None and getattr(each, "_needs_unit_range", False):
+            name, earlier = type(each).__name__, type(rescale).__name__
+            raise ValueError(
+                f"{name} works on pixels from 0 to 1, but comes after {earlier}. "
+                f"Move {earlier} after it."
+            )
+        if isinstance(each, Rescale):
+            rescale = each
+
+
+def _checked_pairs(pairs: Iterable[Sequence[int]]) -> tuple[tuple[int, int], ...]:
+    listed = list(pairs)
+    if not all(arguments.is_sequence(pair) and len(pair) == 2 for pair in listed):
+        raise ValueError(f"keypoint_pairs must be like [(1, 2), (3, 4)], but got {pairs!r}.")
+    points = [arguments.whole_number("keypoint_pairs", n, 0) for pair in listed for n in pair]
+    if len(set(points)) != len(points):
+        raise ValueError(f"keypoint_pairs must name each point once, but got {pairs!r}.")
+    return tuple(zip(points[::2], points[1::2], strict=True))

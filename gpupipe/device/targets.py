@@ -1,0 +1,105 @@
+"""Masks, boxes and keypoints, moved by the same map as their image."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from gpupipe.device import sampling
+from gpupipe.device.mapping import Mapping
+from gpupipe.device.warp import Fill
+from gpupipe.transforms.base import Batch, per_sample
+
+COORDINATES = ("boxes", "box_labels", "keypoints")
+TARGETS = ("mask", *COORDINATES)
+
+
+@dataclass(frozen=True)
+class TargetRules:
+    min_box_visibility: float = 0.1
+    keypoint_pairs: tuple[tuple[int, int], ...] = ()
+
+
+def warp_mask(mask: tf.Tensor, mapping: Mapping, fill: Fill, fused: bool) -> tf.Tensor:
+    """`[batch, height, width]`, with or without channels."""
+    dtype = mask.dtype
+    if dtype.is_integer and not dtype.min <= fill.mask_value <= dtype.max:
+        raise ValueError(
+            f"mask_fill={fill.mask_value} doesn't fit masks of type {dtype.name}. "
+            f"Choose a value from {dtype.min} to {dtype.max}."
+        )
+    if not fused and dtype == tf.int32:
+        # Even reshaping int32 would take it to host memory.
+        return tf.cast(warp_mask(tf.cast(mask, tf.int64), mapping, fill, fused), dtype)
+    planes = mask if mask.shape.rank == 4 else tf.expand_dims(mask, -1)
+    x, y = mapping.source_pixels()
+    moved = sampling.nearest(planes, x, y, fill.mode_for(mapping), [fill.mask_value], fused)
+    moved = moved if mask.shape.rank == 4 else tf.squeeze(moved, -1)
+    return tf.ensure_shape(moved, [mask.shape[0], *mapping.size, *mask.shape[3:]])
+
+
+def move_coordinates(batch: Batch, mapping: Mapping, rules: TargetRules) -> Batch:
+    """Those of `boxes`, `box_labels` and `keypoints` that the batch has, moved."""
+    moved = {}
+    if "boxes" in batch:
+        moved["boxes"], kept = _move_boxes(batch["boxes"], mapping, rules.min_box_visibility)
+        if "box_labels" in batch:
+            labels = tf.cast(batch["box_labels"], tf.int64)
+            kept &= labels >= 0
+            labels = tf.where(kept, labels, tf.constant(-1, tf.int64))
+            moved["box_labels"] = tf.cast(labels, batch["box_labels"].dtype)
+        moved["boxes"] = tf.where(kept[..., None], moved["boxes"], tf.zeros_like(moved["boxes"]))
+    if "keypoints" in batch:
+        moved["keypoints"] = _move_keypoints(batch["keypoints"], mapping, rules.keypoint_pairs)
+    return moved
+
+
+def _precise(coordinates: tf.Tensor) -> tf.Tensor:
+    return coordinates if coordinates.dtype == tf.float64 else tf.cast(coordinates, tf.float32)
+
+
+def _move_boxes(boxes: tf.Tensor, mapping: Mapping, least: float) -> tuple[tf.Tensor, tf.Tensor]:
+    """The boxes around the moved outlines, clipped, and whether enough of each is in view."""
+    boxes = _precise(boxes)
+    x0, y0, x1, y1 = tf.split(boxes, 4, axis=-1)
+    # Straight edges stay straight under a matrix, so the corners are enough.
+    ticks = np.linspace(0, 1, 9 if mapping.fields else 2)
+    outline = [(u, v) for u in ticks for v in ticks if u in (0, 1) or v in (0, 1)]
+    across, down = np.array(outline, boxes.dtype.as_numpy_dtype).T
+    x, y = mapping.forward(x0 * (1 - across) + x1 * across, y0 * (1 - down) + y1 * down)
+    whole = [extreme(v, axis=-1) for extreme in (tf.reduce_min, tf.reduce_max) for v in (x, y)]
+    limits = mapping.size[::-1] * 2
+    seen = [tf.minimum(tf.maximum(v, 0), n) for v, n in zip(whole, limits, strict=True)]
+    whole_area, seen_area = ((b[2] - b[0]) * (b[3] - b[1]) for b in (whole, seen))
+    # A box with no area is padding, though a rotation would give a line some.
+    real = tf.squeeze((x1 > x0) & (y1 > y0), -1)
+    return tf.stack(seen, axis=-1), real & (seen_area > 0) & (seen_area >= least * whole_area)
+
+
+def _move_keypoints(
+    keypoints: tf.Tensor, mapping: Mapping, pairs: tuple[tuple[int, int], ...]
+) -> tf.Tensor:
+    """`[batch, points, 3]`, or `[batch, objects, points, 3]`."""
+    single = keypoints.shape.rank == 3
+    points = _precise(tf.expand_dims(keypoints, 1) if single else keypoints)
+    x, y, visible = tf.unstack(points, axis=-1)
+    x, y = mapping.forward(x, y)
+    height, width = mapping.size
+    inside = (x >= 0) & (x <= width) & (y >= 0) & (y <= height)
+    points = tf.stack([x, y, visible * tf.cast(inside, visible.dtype)], axis=-1)
+    if pairs:
+        mirrored = per_sample(tf.convert_to_tensor(mapping.handedness() < 0))
+        swapped = tf.gather(points, _partners(pairs, points.shape[2]), axis=2)
+        points = tf.where(mirrored, swapped, points)
+    return tf.squeeze(points, 1) if single else points
+
+
+def _partners(pairs: tuple[tuple[int, int], ...], count: int) -> np.ndarray:
+    if np.max(pairs) >= count:
+        raise ValueError(f"keypoint_pairs names point {np.max(pairs)}, but there are only {count}.")
+    partners = np.arange(count, dtype=np.int64)
+    for left, right in pairs:
+        partners[left], partners[right] = right, left
+    return partners

@@ -1,0 +1,68 @@
+"""The one resample of an image, by whichever means its engine does best."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from gpupipe.device import sampling
+from gpupipe.device.mapping import Mapping
+from gpupipe.device.matrix import times
+
+FILLS = {"constant": "CONSTANT", "reflect": "REFLECT", "edge": "NEAREST"}
+
+
+@dataclass(frozen=True)
+class Fill:
+    """What shows where a warp looks outside its source."""
+
+    mode: str = "constant"
+    value: tuple[float, ...] = (0.0,)
+    mask_value: int = 0
+
+    def mode_for(self, mapping: Mapping) -> str:
+        # An enlarged image's outer pixels reach half a pixel outside, and must not darken.
+        return self.mode if mapping.shows_fill else "edge"
+
+
+def white_of(dtype: tf.DType) -> float:
+    return float(dtype.max) if dtype.is_integer else 1.0
+
+
+def to_unit(image: tf.Tensor, white: float) -> tf.Tensor:
+    image = tf.cast(image, tf.float32)
+    return image if white == 1 else image * (1 / white)
+
+
+def warp_image(image: tf.Tensor, mapping: Mapping, fill: Fill, fused: bool) -> tf.Tensor:
+    """Resample uint8, uint16 or float pixels to float32 from 0 to 1."""
+    white, mode = white_of(image.dtype), fill.mode_for(mapping)
+    value = [part * white for part in fill.value] if mode == "constant" else [0.0]
+    if not fused and not mapping.fields:
+        pixels = _projective_op(tf.cast(image, tf.float32), mapping, mode, value)
+    elif mapping.exact:
+        image = tf.cast(image, tf.float32) if any(value) else image
+        pixels = sampling.nearest(image, *mapping.source_pixels(), mode, value, fused)
+    else:
+        pixels = sampling.bilinear(image, *mapping.source_pixels(), mode, value, fused)
+    return tf.ensure_shape(to_unit(pixels, white), [image.shape[0], *mapping.size, image.shape[3]])
+
+
+def _projective_op(image: tf.Tensor, mapping: Mapping, mode: str, value: list[float]) -> tf.Tensor:
+    """One kernel where the unfused gathers would take dozens. XLA can't compile it."""
+    *entries, last = (entry for row in mapping.pixel_matrix().rows for entry in row)
+    zeros = tf.zeros(tf.shape(image)[:1], tf.float64)
+    transforms = tf.stack([zeros + times(entry, 1.0 / last) for entry in entries], axis=1)
+    # The op has one fill value for all channels.
+    offset = np.float32(value) if len(set(value)) > 1 else None
+    pixels = tf.raw_ops.ImageProjectiveTransformV3(
+        images=image if offset is None else image - offset,
+        transforms=tf.cast(transforms, tf.float32),
+        output_shape=mapping.size,
+        fill_value=value[0] if offset is None else 0.0,
+        interpolation="NEAREST" if mapping.exact else "BILINEAR",
+        fill_mode=FILLS[mode],
+    )
+    return pixels if offset is None else pixels + offset

@@ -1,0 +1,144 @@
+"""The kinds of transform, and the steps that a chain of them unfolds into."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import tensorflow as tf
+
+from gpupipe.arguments import Size, number
+from gpupipe.draws import Draws
+
+Batch = dict[str, tf.Tensor]
+Rows = Sequence[Sequence[float | tf.Tensor]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One transform with its draws, and the samples that it applies to."""
+
+    transform: Transform
+    draws: Draws
+    chosen: tf.Tensor | None  # bool [batch]; None for all
+
+
+class Transform:
+    """What `augment` takes. Subclass `ColorTransform` or `GeometricTransform`, not this."""
+
+    # Whether it draws nothing, and so also belongs in validation and inference.
+    _is_fixed: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if hasattr(self, "p"):
+            self._tidy("p", number, 0, 1)
+
+    def _tidy(self, name: str, check: Callable[..., Any], *limits: float) -> None:
+        """Check a field, and store it in the one form that the maths expects."""
+        value = check(f"{type(self).__name__}'s {name}", getattr(self, name), *limits)
+        object.__setattr__(self, name, value)
+
+    def _chosen(self, draws: Draws) -> tf.Tensor | None:
+        p = getattr(self, "p", 1.0)
+        return None if p >= 1 else draws._branch(-1).chance(p)
+
+    def _steps(self, draws: Draws) -> list[Step]:
+        """A transform made of others gives their steps, each with its own branch of `draws`."""
+        return [Step(self, draws, self._chosen(draws))]
+
+
+class ColorTransform(Transform, abc.ABC):
+    """A transform that changes pixel values and moves nothing.
+
+    Subclass it as a frozen dataclass. A field named `p` is the chance that a sample is changed.
+    """
+
+    # Whether it is only right on pixels from 0 to 1, and so can't follow `Normalize`.
+    _needs_unit_range: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
+        """Change a float32 batch `[batch, height, width, channels]`, keeping its shape."""
+
+
+class GeometricTransform(Transform, abc.ABC):
+    """A transform that moves pixels, and masks, boxes and keypoints with them.
+
+    Subclass it as a frozen dataclass. A field named `p` is the chance that a sample is moved.
+    """
+
+    # Whether pixels land exactly on pixels, so that they are copied and not interpolated.
+    _exact: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        """Two or three rows of three that take a point `(x, y, 1)` to its new place.
+
+        Each entry is a number, or a `[batch]` tensor. Pixel `i` covers `[i, i + 1)`, and y points
+        down.
+        """
+
+    def _output_size(self, size: Size) -> Size:
+        return size
+
+    def _shows_fill(self, size: Size) -> bool:
+        return True
+
+
+class FieldTransform(Transform, abc.ABC):
+    """Geometry that no matrix describes. It still shares the chain's one resample."""
+
+    @abc.abstractmethod
+    def _field(
+        self, draws: Draws, size: Size
+    ) -> Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
+        """A function from points `x, y` of the result to the offsets `dx, dy` that they show.
+
+        The points are float32 of rank 3, and broadcast to `[batch, rows, columns]`.
+        """
+
+
+class BatchTransform(Transform, abc.ABC):
+    """A transform that needs more than one sample's image, such as its label or a partner."""
+
+    @abc.abstractmethod
+    def _mix(self, batch: Batch, step: Step, classes: int | None) -> Batch:
+        """The changed entries. Rows that are padding have a `weight` of 0, if there is one."""
+
+
+def unfold(transforms: Sequence[Transform], draws: Draws) -> list[Step]:
+    """The steps of a chain, in the order of effect."""
+    return [step for n, each in enumerate(transforms) for step in each._steps(draws._branch(n))]
+
+
+def check_transforms(where: str, transforms: Sequence[Any]) -> tuple[Transform, ...]:
+    for each in transforms:
+        if isinstance(each, Transform):
+            continue
+        if isinstance(each, type) and issubclass(each, Transform):
+            fix = f"Call it: gp.{each.__name__}(...)."
+        elif isinstance(each, list | tuple):
+            fix = "Pass them one by one, or unpack the list with *."
+        else:
+            fix = "Wrap a function of a batch of images in gp.Lambda."
+        raise TypeError(f"{where} takes transforms, but got {each!r}. {fix}")
+    return tuple(transforms)
+
+
+def per_sample(values: tf.Tensor, rank: int = 4) -> tf.Tensor:
+    """Shape `[batch]` values to broadcast over a batch of that rank."""
+    return tf.reshape(values, [-1] + [1] * (rank - 1))
+
+
+def per_channel(name: str, values: Sequence[float], image: tf.Tensor) -> Sequence[float]:
+    """Refuse numbers for three channels on grey images, which would silently broadcast."""
+    channels = image.shape[-1]
+    if len(values) not in (1, channels):
+        raise ValueError(
+            f"{name} has {len(values)} values, but the images have {channels} "
+            f"channel{'s' * (channels != 1)}. Give one value or {channels}, "
+            f"or use decode(channels={len(values)})."
+        )
+    return values

@@ -1,0 +1,162 @@
+"""Transforms that change the size of the frame."""
+
+from __future__ import annotations
+
+import abc
+import math
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from gpupipe.arguments import Size, SizeLike, pair, size_of, whole_number
+from gpupipe.draws import Draws
+from gpupipe.transforms.base import GeometricTransform, Rows, Step
+
+_TRIES = 10
+
+
+class _Reframe(GeometricTransform, abc.ABC):
+    size: SizeLike | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.size is not None or not isinstance(self, RandomResizedCrop):
+            self._tidy("size", size_of)
+
+    def _steps(self, draws: Draws) -> list[Step]:
+        # Every sample must get the new size, so `matrix` deals with `p` itself.
+        return [Step(self, draws, None)]
+
+    def _output_size(self, size: Size) -> Size:
+        return size if self.size is None else size_of("size", self.size)
+
+    def _shows_fill(self, size: Size) -> bool:
+        return False
+
+    def _slack(self, height: int, width: int, padding: int = 0) -> Size:
+        """How many rows and columns the crop leaves out."""
+        rows, columns = self._output_size((height, width))
+        if rows > height + 2 * padding or columns > width + 2 * padding:
+            padded = f" with {padding} of padding" if padding else ""
+            raise ValueError(
+                f"{type(self).__name__} of {rows} × {columns} is larger than its image of "
+                f"{height} × {width}{padded}. Crop smaller, or decode to a larger size."
+            )
+        return height - rows, width - columns
+
+
+@dataclass(frozen=True)
+class CenterCrop(_Reframe):
+    """Keep the middle `size` pixels: `n`, or `(height, width)`."""
+
+    size: SizeLike
+    _exact = True
+    _is_fixed = True
+
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        rows, columns = self._slack(height, width)
+        return [[1, 0, -(columns // 2)], [0, 1, -(rows // 2)]]
+
+
+@dataclass(frozen=True)
+class RandomCrop(_Reframe):
+    """Keep `size` pixels from anywhere, after adding `padding` pixels of fill on every side.
+
+    With probability `1 - p` the crop is central.
+    """
+
+    size: SizeLike
+    padding: int = 0
+    p: float = 1.0
+    _exact = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._tidy("padding", whole_number, 0)
+
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        chosen = self._chosen(draws)
+
+        def shift(slack: int) -> tf.Tensor:
+            start = draws.integers(slack + 2 * self.padding + 1) - self.padding
+            if chosen is not None:
+                start = tf.where(chosen, start, tf.constant(slack // 2, tf.int64))
+            return -tf.cast(start, tf.float64)
+
+        rows, columns = self._slack(height, width, self.padding)
+        return [[1, 0, shift(columns)], [0, 1, shift(rows)]]
+
+    def _shows_fill(self, size: Size) -> bool:
+        return self.padding > 0
+
+
+@dataclass(frozen=True)
+class Resize(_Reframe):
+    """Stretch to `size` pixels, `n` or `(height, width)`, by bilinear interpolation."""
+
+    size: SizeLike
+    _is_fixed = True
+
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        rows, columns = self._output_size((height, width))
+        return [[columns / width, 0, 0], [0, rows / height, 0]]
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(_Reframe):
+    """Crop a random window and stretch it to `size`, as in Inception's training.
+
+    Args:
+        size: `n` or `(height, width)`. None keeps the size, or takes `decode`'s.
+        scale: The window's share of the image's area, as `(low, high)` within 0 to 1.
+        ratio: The window's width over its height, as `(low, high)`, drawn on a log scale.
+        p: With probability `1 - p` the window is the whole image.
+    """
+
+    size: SizeLike | None = None
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._tidy("scale", pair, 1e-6, 1)
+        self._tidy("ratio", pair, 1e-3, 1e3)
+
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        frame = tf.constant([height, width], tf.float32)
+        corner, extent = (tf.cast(v, tf.float64) for v in self._window(self._tries(draws), frame))
+        factor = tf.constant(self._output_size((height, width)), tf.float64) / extent
+        (tall, wide), (down, right) = (tf.unstack(v, axis=1) for v in (factor, -corner * factor))
+        return [[wide, 0, right], [0, tall, down]]
+
+    def _tries(self, draws: Draws) -> tf.Tensor:
+        """All that is random, before any image's size is known: `[batch, tries + 1, 2]`.
+
+        A try is a height and a width, over the root of the image's area. The last row is the
+        window's place, or negative for the whole image.
+        """
+        area = draws.uniform(*self.scale, shape=[_TRIES, 1])
+        log_ratio = draws.uniform(*map(math.log, self.ratio), shape=[_TRIES, 1])
+        place = draws.uniform(shape=[1, 2])
+        if (chosen := self._chosen(draws)) is not None:
+            place = tf.where(chosen[:, None, None], place, -1.0)
+        return tf.concat([tf.sqrt(area) * tf.exp(log_ratio * [-0.5, 0.5]), place], 1)
+
+    def _window(self, tries: tf.Tensor, frame: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The first try that fits a `frame` of `[height, width]`: its corner and its extent.
+
+        Both are whole numbers in float32, `[..., 2]`, with y first.
+        """
+        shapes, place = tf.split(tries, [_TRIES, 1], axis=-2)
+        shapes = tf.floor(shapes * tf.sqrt(tf.reduce_prod(frame)) + 0.5)
+        fits = tf.reduce_all(shapes <= frame, axis=-1, keepdims=True)
+        turn = tf.where(fits, [[float(n)] for n in range(_TRIES)], float(_TRIES + 1))
+        first = tf.reduce_min(turn, axis=-2, keepdims=True)
+        found = tf.reduce_max(tf.where(tf.equal(turn, first), shapes, 0.0), axis=-2, keepdims=True)
+        # When no try fits, the window is the largest of an allowed shape.
+        swapped = tf.reverse(frame, [0]) * [1 / self.ratio[0], self.ratio[1]]
+        extent = tf.where(first < _TRIES, found, tf.minimum(frame, tf.floor(swapped + 0.5)))
+        extent = tf.where(place < 0, frame, tf.maximum(extent, 1.0))
+        corner = tf.floor(tf.maximum(place, 0.0) * (frame - extent + 1))
+        return tf.squeeze(tf.minimum(corner, frame - extent), -2), tf.squeeze(extent, -2)

@@ -1,0 +1,155 @@
+"""Flips, turns, zooms, shifts and shears, all about the image's centre."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from gpupipe.arguments import Range, Size, span
+from gpupipe.draws import Draws
+from gpupipe.transforms.base import GeometricTransform, Rows
+
+
+def about_centre(linear: Rows, height: int, width: int) -> Rows:
+    """The 2 × 2 map `linear`, with the centre of the image held still."""
+    (a, b), (c, d) = linear
+    x, y = width / 2, height / 2
+    return [[a, b, x - a * x - b * y], [c, d, y - c * x - d * y]]
+
+
+def draw(draws: Draws, limits: Range) -> tf.Tensor:
+    """A float64 draw: in float32, a fixed quarter turn would miss the pixel grid."""
+    low, high = span("a range", limits)
+    return low + tf.cast(draws.uniform(), tf.float64) * (high - low)
+
+
+@dataclass(frozen=True)
+class FlipLeftRight(GeometricTransform):
+    """Mirror left and right, with probability `p`."""
+
+    p: float = 0.5
+    _exact = True
+
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        return [[-1, 0, width], [0, 1, 0]]
+
+    def _shows_fill(self, size: Size) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class FlipUpDown(GeometricTransform):
+    """Mirror top and bottom, with probability `p`."""
+
+    p: float = 0.5
+    _exact = True
+
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        return [[1, 0, 0], [0, -1, height]]
+
+    def _shows_fill(self, size: Size) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Rotate(GeometricTransform):
+    """Turn counter-clockwise by `degrees`: `x` for -x to x, or `(low, high)`."""
+
+    degrees: Range
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._tidy("degrees", span)
+
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        angle = draw(draws, self.degrees) * (math.pi / 180)
+        cos, sin = tf.cos(angle), tf.sin(angle)
+        return about_centre([[cos, sin], [-sin, cos]], height, width)
+
+
+@dataclass(frozen=True)
+class Rotate90(GeometricTransform):
+    """Turn by 0, 1, 2 or 3 quarters, each as likely, with no interpolation.
+
+    The frame keeps its size, so an image that is not square loses its ends in an odd turn.
+    """
+
+    p: float = 1.0
+    _exact = True
+
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        quarters = tf.cast(draws.integers(4), tf.float64)
+        cos, sin = tf.abs(quarters - 2) - 1, 1 - tf.abs(quarters - 1)
+        rows = about_centre([[cos, sin], [-sin, cos]], height, width)
+        # Where the sides differ by an odd number, the centre falls between pixels.
+        return [[a, b, tf.floor(shift)] for a, b, shift in rows]
+
+    def _shows_fill(self, size: Size) -> bool:
+        return size[0] != size[1]
+
+
+@dataclass(frozen=True)
+class Zoom(GeometricTransform):
+    """Magnify by 1 + a draw from `amount`: `Zoom(0.2)` is 0.8 to 1.2 times the size.
+
+    `amount` is `x` for -x to x, or `(low, high)`, above -1.
+    """
+
+    amount: Range
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._tidy("amount", span, -0.99)
+
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        factor = 1 + draw(draws, self.amount)
+        return [[factor, 0, (1 - factor) * (width / 2)], [0, factor, (1 - factor) * (height / 2)]]
+
+
+@dataclass(frozen=True)
+class Translate(GeometricTransform):
+    """Shift right by `x` of the width and down by `y` of the height, drawn apart.
+
+    Each is a fraction from -1 to 1: `v` for -v to v, or `(low, high)`. `y` defaults to `x`.
+    """
+
+    x: Range
+    y: Range | None = None
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.y is None:
+            object.__setattr__(self, "y", self.x)
+        for name in "xy":
+            self._tidy(name, lambda it, v: span(f"{it}, a fraction of the size,", v, -1, 1))
+
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        assert self.y is not None
+        return [[1, 0, draw(draws, self.x) * width], [0, 1, draw(draws, self.y) * height]]
+
+
+@dataclass(frozen=True)
+class Shear(GeometricTransform):
+    """Tilt vertical lines by `x` degrees counter-clockwise, then horizontal lines by `y`.
+
+    Each is `v` for -v to v, or `(low, high)`, from -89 to 89.
+    """
+
+    x: Range
+    y: Range = 0.0
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._tidy("x", span, -89, 89)
+        self._tidy("y", span, -89, 89)
+
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        angles = [draw(draws, limits) * (math.pi / 180) for limits in (self.x, self.y)]
+        across, up = (tf.sin(angle) / tf.cos(angle) for angle in angles)
+        return about_centre([[1, across], [-up, 1 - up * across]], height, width)

@@ -1,0 +1,100 @@
+"""The last steps, which put pixels in the range and type that a model wants."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gpupipe.arguments import number, numbers_of, one_of
+from gpupipe.draws import Draws
+from gpupipe.transforms.base import ColorTransform, per_channel
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+class Rescale(ColorTransform, abc.ABC):
+    """A fixed `image * scale + offset`, after which pixels are no longer from 0 to 1."""
+
+    _is_fixed = True
+
+    @abc.abstractmethod
+    def _scale_and_offset(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each holds one value, or one for each channel."""
+
+    def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
+        scale, offset = (part.astype(np.float32) for part in self._scale_and_offset())
+        return image * scale + offset
+
+
+@dataclass(frozen=True)
+class Normalize(Rescale):
+    """Subtract `mean` and divide by `std`, by default ImageNet's.
+
+    Each is one number or one for each channel, for pixels from 0 to 1.
+    """
+
+    mean: float | Sequence[float] = IMAGENET_MEAN
+    std: float | Sequence[float] = IMAGENET_STD
+
+    def __post_init__(self) -> None:
+        self._tidy("mean", numbers_of)
+        self._tidy("std", numbers_of)
+        if np.min(self.std) <= 0:
+            raise ValueError(f"Normalize's std must be above 0, but got {self.std}.")
+
+    def _scale_and_offset(self) -> tuple[np.ndarray, np.ndarray]:
+        return 1 / np.array(self.std), -np.array(self.mean) / self.std
+
+    def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
+        for name in ("mean", "std"):
+            per_channel(f"Normalize's {name}", getattr(self, name), image)
+        return super().apply(image, draws)
+
+
+@dataclass(frozen=True)
+class ToRange(Rescale):
+    """Map 0 to `low` and 1 to `high`. Keras's EfficientNet wants `ToRange(0, 255)`."""
+
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        self._tidy("low", number)
+        self._tidy("high", number)
+        if self.low >= self.high:
+            raise ValueError(f"ToRange needs low < high, but got {self.low} and {self.high}.")
+
+    def _scale_and_offset(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array([self.high - self.low]), np.array([self.low])
+
+
+@dataclass(frozen=True)
+class Cast(ColorTransform):
+    """Change the image's type, as the last transform.
+
+    `dtype` is a float type, or `"uint8"` or `"uint16"`. Those round and saturate but don't scale,
+    so put `ToRange` first.
+    """
+
+    dtype: Any
+    _is_fixed = True
+
+    def __post_init__(self) -> None:
+        try:
+            name = tf.as_dtype(self.dtype).name
+        except TypeError:
+            name = self.dtype
+        kinds = ("float16", "bfloat16", "float32", "float64", "uint8", "uint16")
+        object.__setattr__(self, "dtype", one_of("Cast's dtype", name, kinds))
+
+    def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
+        dtype = tf.as_dtype(self.dtype)
+        if dtype.is_integer:
+            image = tf.minimum(tf.maximum(image + 0.5, 0.0), float(dtype.max))
+        return tf.cast(image, dtype)
