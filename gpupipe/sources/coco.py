@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -109,7 +108,7 @@ def _images(path: str, folder: str, entries: list[_Entry]) -> dict[str, Annotate
     names = [str(entry["file_name"]) for entry in entries]
     for position, name in enumerate(names):
         try:
-            legal = b"\0" not in os.fsencode(name)
+            legal = b"\0" not in name.encode("utf-8", "surrogateescape")
         except UnicodeError:
             legal = False
         if not legal:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -133,13 +134,13 @@ def _label_column(
 ) -> LabelColumn:
     if not several and separator is None:
         return LabelColumn.of_values(
-            np.array(table.with_decimal_points(columns[0]), object),
+            np.array(table.plain(columns[0]), object),
             table.place,
             classes,
             quantity=bool(_QUANTITIES.search(column_key(columns[0]))),
         )
     if separator is None:
-        cells = [[_FLAGS.get(c.lower(), c) for c in table.with_decimal_points(n)] for n in columns]
+        cells = [[_FLAGS.get(c.lower(), c) for c in table.plain(n)] for n in columns]
         distinct = set().union(*cells) - {""}
         if len(distinct) < 2 or any(map(NUMBER.fullmatch, distinct)):
             if classes not in (None, tuple(columns)):
@@ -155,6 +156,7 @@ def _label_column(
 
 
 def _split(cell: str, separator: str | None) -> list[str]:
+    cell = unicodedata.normalize("NFC", cell)
     if separator is None:
         return [cell]
     # pandas saves a list as its Python text, ['cat', 'dog'].

@@ -20,7 +20,7 @@ from gpupipe.sources.source import LabelMode, Labels, Source
 # The file or array that holds the labels, or a function that names the place of sample i's label.
 Where = str | Callable[[int], str]
 
-NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 # What tools write for a missing number. Among class names, "NA" and "None" may be meant.
 NO_NUMBER = frozenset({"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "?"})
 
@@ -337,12 +337,14 @@ def _doubt(names: tuple[str, ...]) -> str | None:
                     f"The label {name!r} looks like several: split it with label_sep={separator!r}."
                 )
     measured = [name for name in names if re.fullmatch(r"[-+<>$€£]?[0-9][0-9.,' ]*[%+]?", name)]
-    if len(measured) > 0.8 * len(names):
+    fractional = any("." in name or "," in name for name in measured)
+    if len(measured) > (0.4 if fractional else 0.6) * len(names):
         odd = next(name for name in names if not NUMBER.fullmatch(name))
         return f"The labels look like numbers, but {odd!r} is not one. To regress, correct it."
     spellings: dict[str, str] = {}
     for name in names:
-        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+        words = unicodedata.normalize("NFKC", name).casefold().rstrip(".").split()
+        other = spellings.setdefault(" ".join(words), name)
         if other != name and len(name) > 1:
             return f"The labels {other!r} and {name!r} look like one class: spell them alike."
     return None

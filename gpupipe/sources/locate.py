@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+import sys
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ def locate(folder: str, names: Sequence[str]) -> tuple[list[str], list[int]]:
     finder = _Finder()
     paths, missing = [], []
     for index, name in enumerate(names):
+        if sys.getfilesystemencoding() == "ascii":  # a bare locale; the disk holds UTF-8
+            name = os.fsdecode(name.encode("utf-8", "surrogateescape"))
         path = _whole(folder, name.replace("\\", "/"))
         found = name and (path if listing.is_remote(path) else finder.find(path))
         if not found and "\\" in name:

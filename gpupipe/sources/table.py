@@ -6,17 +6,30 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from gpupipe.errors import DataError
+from gpupipe.errors import DataError, warn
 from gpupipe.sources.labels import NO_NUMBER, NUMBER
 from gpupipe.sources.text import column_key, read_text
 
 _SEPARATORS = ",;\t| "
 _HEADER_WITHIN = 100  # rows
+# Numbers with leading zeros, or too long for a float.
+_ID = re.compile(r"[+-]?(0[0-9]+|[0-9]{16,})")
+# 1,200.5 and 1.200,5, each with the changes that make it plain.
+_Style = tuple[re.Pattern[str], dict[int, str]]
+_POINT_STYLE: _Style = (
+    re.compile(rf"{NUMBER.pattern}|[+-]?[0-9]{{1,3}}(,[0-9]{{3}})+\.[0-9]+"),
+    {ord(","): ""},
+)
+_COMMA_STYLE: _Style = (
+    re.compile(r"[+-]?([0-9]+(,[0-9]+)?([eE][+-]?[0-9]+)?|[0-9]{1,3}([. ][0-9]{3})+,[0-9]+)"),
+    {ord("."): "", ord(" "): "", ord(","): "."},
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,25 +47,40 @@ class Table:
     def place(self, index: int) -> str:
         return f"{self.path}, row {self.row_numbers[index]}"
 
-    def with_decimal_points(self, name: str) -> list[str]:
-        """A column, with 1,5 as 1.5 where it can mean nothing else. 1,500 alone could."""
+    def plain(self, name: str) -> list[str]:
+        """A column with its accents composed and, if all are numbers, spelled as Python does."""
         cells = self.cells(name)
-        filled = [cell for cell in set(cells) if cell.lower() not in NO_NUMBER]
-        if (
-            self.separator != ","
-            and all(re.fullmatch(r"[+-]?[0-9]+(,[0-9]+)?([eE][+-]?[0-9]+)?", c) for c in filled)
-            and not all(re.fullmatch(r"[^,]*|[+-]?[1-9][0-9]{0,2},[0-9]{3}", c) for c in filled)
+        spelled = {cell: unicodedata.normalize("NFC", cell) for cell in set(cells)}
+        numerals = {
+            cell: unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+            for cell in spelled
+            if cell.lower() not in NO_NUMBER
+        }
+        # 1,500 alone could be either style, and stays text.
+        if not all(
+            re.fullmatch(r"[^,]*|[+-]?[1-9][0-9]{0,2},[0-9]{3}", n) for n in numerals.values()
         ):
-            return [cell.replace(",", ".") for cell in cells]
-        return cells
+            styles = [_POINT_STYLE] if self.separator == "," else [_POINT_STYLE, _COMMA_STYLE]
+        else:
+            styles = [(NUMBER, {})]
+        for pattern, changes in styles:
+            if all(map(pattern.fullmatch, numerals.values())):
+                spelled.update((cell, text.translate(changes)) for cell, text in numerals.items())
+                break
+        return [spelled[cell] for cell in cells]
 
     def typed(self, name: str) -> np.ndarray:
         """A column as int64 or float64 (blanks as NaN) where that loses nothing, else as text."""
-        cells = self.with_decimal_points(name)
+        cells = self.plain(name)
         distinct = set(cells)
         filled = {cell for cell in distinct if cell.lower() not in NO_NUMBER}
-        is_id = re.compile(r"[+-]?(0[0-9].*|[0-9]{16,})").fullmatch
-        if not filled or not all(NUMBER.fullmatch(cell) and not is_id(cell) for cell in filled):
+        words = {cell for cell in filled if not NUMBER.fullmatch(cell)}
+        if not filled or any(map(_ID.fullmatch, filled)):
+            return np.array(cells, object)
+        if words:
+            if len(words) < len(filled) / 2:
+                row = next(i for i, cell in enumerate(cells) if cell in words)
+                warn(f"{self.place(row)}: {cells[row]!r} is no number, so all of {name!r} is text.")
             return np.array(cells, object)
         numbers = np.array([float(cell) if cell in filled else np.nan for cell in cells])
         whole = all(cell.lstrip("+-").isdigit() for cell in distinct)

@@ -85,6 +85,8 @@ def _images(config: YoloConfig, split: str | None) -> tuple[list[AnnotatedImage]
         images, complete = [AnnotatedImage(listing.join(config.folder, n)) for n in names], True
     if not images:
         which = "" if split is None else f" in the split {split!r}"
+        if places:
+            which += f", which its YAML file puts at {listing.some(places)}"
         raise DataError(
             config.folder,
             f"has no images{which}. Give the folder of images/ and labels/, or its YAML file.",
@@ -121,11 +123,11 @@ class _LabelReader:
         self.polygons = 0
         self._names = names
         self._points, self._point_size = config.keypoint_shape
-        self._label_files: dict[str, set[str]] = {}
+        self._label_files: dict[str, dict[str, str]] = {}  # by folder, then by stem
 
     def read(self, image: AnnotatedImage) -> None:
         """Fill in the image's boxes. With no label file, it has none."""
-        path = next(filter(self._exists, _label_paths(image.path)), None)
+        path = next(filter(None, map(self._find, _label_paths(image.path))), None)
         if path is None:
             return
         self.claimed.add(path)
@@ -151,7 +153,8 @@ class _LabelReader:
         paths = [
             listing.join(folder, name)
             for folder, names in sorted(self._label_files.items())
-            for name in sorted(names.difference(NAME_LISTS))
+            for name in names.values()
+            if name not in NAME_LISTS
         ]
         return [
             AnnotatedImage(path, defect="is a label file that has no image")
@@ -160,12 +163,15 @@ class _LabelReader:
             and re.match(rb"(\xef\xbb\xbf)?\s*\d+(\.0+)?\s+[\d.]+\s", listing.read_bytes(path, 99))
         ]
 
-    def _exists(self, path: str) -> bool:
+    def _find(self, path: str) -> str | None:
         folder, name = posixpath.split(path)
         if folder not in self._label_files:
             files = listing.entries(folder)[1] if listing.is_folder(folder) else []
-            self._label_files[folder] = {each for each in files if each.endswith(".txt")}
-        return name in self._label_files[folder]
+            self._label_files[folder] = {
+                listing.stem(each): each for each in files if listing.extension(each) == "txt"
+            }
+        found = self._label_files[folder].get(listing.stem(name))
+        return listing.join(folder, found) if found else None
 
     def _box(self, numbers: list[float]) -> Box:
         label, *values = numbers

@@ -36,6 +36,7 @@ def manifest(tmp_path):
         PLAIN.replace("d/", ".\\d\\"),
         PLAIN.replace(".jpg", ""),
         PLAIN.strip(),
+        unicodedata.normalize("NFD", PLAIN),
         "sep=,\nImages, by path and label\n\n" + PLAIN,
         "# " + PLAIN,
         PLAIN.replace("d/2", "\ufeffpath,label,patient,dose\nd/2"),
@@ -114,6 +115,22 @@ def test_ages_do_not_become_classes(manifest, column, ages):
     with pytest.raises(ValueError, match=r'\.labels\("float"\)'):
         source.labels(None)
     assert source.labels("float").values.tolist() == ages
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [("1,200.25", "−0.5"), ("1.200,25", "-0,5"), ("1\xa0200,25", "-5e-1"), ("１２００.25", "-.5")],
+)
+def test_numbers_as_spreadsheets_write_them(manifest, cells):
+    source = manifest("path;label\nd/1.jpg;{}\nd/2.jpg;{}".format(*cells))
+    assert source.labels(None).values.tolist() == [1200.25, -0.5]
+
+
+def test_one_odd_cell_does_not_turn_numbers_into_text_unnoticed(manifest):
+    with pytest.warns(PipelineWarning, match="row 3: '#DIV/0!'"):
+        source = manifest("path,label,x\nd/1.jpg,1.5,1\nd/2.jpg,inf,#DIV/0!\nd/3.jpg,2,3")
+    with pytest.raises(ValueError, match="'inf' is not one"):
+        source.labels(None)
 
 
 def test_a_comma_that_may_mark_thousands_is_not_guessed(manifest):

@@ -38,7 +38,7 @@ def test_a_box_however_it_was_saved(tmp_path, line):
     ("image", "label", "extras"),
     [
         ("images/val/a.jpg", "labels/val/a.txt", {"labels/classes.txt": "x\ny\n"}),
-        ("val/a.jpg", "val/a.txt", {"obj.names": "x\ny", "val/notes.txt": "2 people took these"}),
+        ("val/a.jpg", "val/a.TXT", {"obj.names": "x\ny", "val/notes.txt": "2 people took these"}),
         (
             "valid/images/a.jpg",
             "valid/labels/a.txt",
