@@ -109,6 +109,8 @@ def adjust_hsv_in_yiq(
     """
     with tf.name_scope(name or "adjust_hsv_in_yiq"):
         image = ending_in(tf.convert_to_tensor(image), "image", 3)
+        if not (image.dtype.is_floating or image.dtype.is_integer):
+            raise TypeError(f"`image` is {image.dtype.name}. Cast it to integers or floats.")
         dtype = tf.float64 if image.dtype == tf.float64 else tf.float32
         hue = of_rank(as_type(delta_hue, dtype), "delta_hue", 0)
         saturation = of_rank(as_type(scale_saturation, dtype), "scale_saturation", 0)

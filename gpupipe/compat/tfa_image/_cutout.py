@@ -60,9 +60,9 @@ def random_cutout(
             places = length - 2 * reach
             known = tf.get_static_value(places)
             if known is not None and known <= 0:  # using up no draws, like the add-ons
-                return tf.fill([count], length // 2)
+                return tf.fill([count], tf.cast(length // 2, tf.int64))
             steps = tf.random.uniform([count], 0, tf.maximum(places, 1), tf.int32, seed=seed)
-            return tf.minimum(reach, length // 2) + steps
+            return tf.cast(tf.minimum(reach, length // 2), tf.int64) + tf.cast(steps, tf.int64)
 
         centres = tf.stack([draw(height, reach[0]), draw(width, reach[1])], axis=1)
         return cutout(images, mask_size, centres, constant_values)

@@ -33,8 +33,9 @@ def connected_components(images: TensorLike, name: str | None = None) -> tf.Tens
         runs = tf.reshape(tf.cumsum(flat_starts), shape) * tf.cast(filled, tf.int64)
         # Where two runs overlap, one of them starts in the overlap's first column.
         touching = tf.equal(stack[:, 1:], stack[:, :-1]) & (starts[:, 1:] | starts[:, :-1])
-        places = tf.where(touching)
-        above, below = tf.gather_nd(runs[:, :-1], places), tf.gather_nd(runs[:, 1:], places)
+        places = tf.reshape(tf.where(tf.reshape(touching, [-1])), [-1])
+        above = tf.gather(tf.reshape(runs[:, :-1], [-1]), places)
+        below = tf.gather(tf.reshape(runs[:, 1:], [-1]), places)
 
         every_run = tf.range(tf.reduce_sum(flat_starts) + 1)
         roots = _join(every_run, above, below)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from ._arguments import TensorLike, as_type, at_least, choice, ending_in, floats, sizes
+from ._arguments import TensorLike, as_type, at_least, checked, choice, ending_in, floats, sizes
 
 
 def interpolate_bilinear(
@@ -57,14 +57,16 @@ def resampler(data: TensorLike, warp: TensorLike, name: str | None = None) -> tf
         warp = ending_in(as_type(warp, data.dtype), "warp", 2)
         if warp.shape.rank == 1:
             raise ValueError(f"`warp` must have shape [N, ..., 2], but has shape {warp.shape}.")
-        _, height, width, channels = sizes(data)
+        count, height, width, channels = sizes(data)
         shape = tf.shape(warp)
         points = tf.reshape(warp, [shape[0], tf.reduce_prod(shape[1:-1]), 2])
+        given = sizes(warp)[0] if warp.shape.rank else shape[0]
+        points = checked(points, given == count, "`warp` must have a set of points for each image.")
         beyond = tf.cast(tf.stack([width, height]), data.dtype)
         in_reach = tf.reduce_all((points > -1) & (points < beyond), axis=2, keepdims=True)
         points = tf.where(in_reach, points, tf.zeros_like(points))
         corners = tf.floor(points)
-        left, top = tf.unstack(tf.cast(corners, tf.int64) + 1, axis=2)
+        left, top = (tf.cast(axis, tf.int64) + 1 for axis in tf.unstack(corners, axis=2))
         across, down = tf.unstack(points - corners, axis=2)
         framed = tf.pad(data, [[0, 0], [1, 1], [1, 1], [0, 0]])
         values = _mix_cell(framed, top, down, left, across)

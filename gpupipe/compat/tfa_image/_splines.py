@@ -37,6 +37,8 @@ def interpolate_spline(
         raise ValueError(f"The spline's order must be 1 or more, but is {order}.")
     with tf.name_scope(name or "interpolate_spline"):
         centres = floats(train_points, "train_points", 3)
+        if centres.dtype not in (tf.float32, tf.float64):
+            raise TypeError(f"`train_points` is {centres.dtype.name}. Cast it to float32.")
         values = floats(as_type(train_values, centres.dtype), "train_values", 3)
         queries = floats(as_type(query_points, centres.dtype), "query_points", 3)
         _, count, dimensions = sizes(centres)
