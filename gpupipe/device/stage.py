@@ -16,11 +16,8 @@ from gpupipe.device.warp import FILLS, Fill, to_unit, warp_image, white_of
 from gpupipe.draws import Draws, fold
 from gpupipe.transforms import base
 from gpupipe.transforms.base import Batch, Step, Transform
+from gpupipe.transforms.mixing import CutMix
 from gpupipe.transforms.output import Cast, Rescale
-
-
-def _moves(step: Step) -> bool:
-    return isinstance(step.transform, base.GeometricTransform | base.FieldTransform)
 
 
 @dataclass(frozen=True)
@@ -67,12 +64,15 @@ class Stage:
 
     def warps(self) -> int:
         """How many times pixels are moved: once, unless colour comes between geometry."""
-        return sum(moves for moves, _ in itertools.groupby(self.outline(), _moves))
+        return sum(moves for moves, _ in itertools.groupby(step.moves for step in self.outline()))
+
+    def mixes(self) -> bool:
+        """Whether samples are mixed, which makes their labels soft."""
+        return any(step.mixes for step in self.outline())
 
     def inputs(self) -> tuple[str, ...]:
         """The entries of a batch that `run` reads. The rest pass by."""
-        mixes = any(isinstance(step.transform, base.BatchTransform) for step in self.outline())
-        return ("image", "key", *TARGETS, *(("label", "weight") if mixes else ()))
+        return ("image", "key", *TARGETS, *(("label", "weight") if self.mixes() else ()))
 
     def run(self, batch: Batch, fused: bool) -> Batch:
         """Augment a batch of `inputs`. `fused` says that XLA will compile it.
@@ -93,18 +93,24 @@ class Stage:
     def _run_view(self, batch: Batch, fused: bool) -> Batch:
         batch = dict(batch)
         steps = base.unfold(self.transforms, Draws(batch.pop("key")))
-        _check_order([step.transform for step in steps])
-        if not steps or not _moves(steps[0]):
+        _check_order(steps)
+        if not steps or not steps[0].moves:
             batch["image"] = to_unit(batch["image"], white_of(batch["image"].dtype))
-        for moves, group in itertools.groupby(steps, _moves):
+        for (moves, mixes), group in itertools.groupby(steps, lambda it: (it.moves, it.mixes)):
             if moves:
                 batch |= self._warp(batch, group, fused)
-                continue
-            for step in group:
-                if isinstance(step.transform, base.BatchTransform):
-                    batch |= step.transform._mix(batch, step, self.classes)
-                else:
+            elif mixes:
+                batch |= self._mix(batch, group)
+            else:
+                for step in group:
                     batch["image"] = _recolor(batch["image"], step)
+        return batch
+
+    def _mix(self, unmixed: Batch, steps: Iterable[Step]) -> Batch:
+        batch = dict(unmixed)
+        for step in steps:
+            assert isinstance(step.transform, base.BatchTransform)
+            batch |= step.transform._mix(batch, unmixed, step, self.classes)
         return batch
 
     def _warp(self, batch: Batch, steps: Iterable[Step], fused: bool) -> Batch:
@@ -127,21 +133,48 @@ def _recolor(image: tf.Tensor, step: Step) -> tf.Tensor:
             f"{step.transform!r} must subclass gp.ColorTransform or gp.GeometricTransform."
         )
     changed = step.transform.apply(image, step.draws)
+    if not isinstance(step.transform, Cast):
+        changed = _checked_result(step.transform, changed, image.shape)
     if step.chosen is None:
         return changed
     if isinstance(step.transform, Rescale | Cast) or changed.shape[1:] != image.shape[1:]:
         raise ValueError(
             f"{step.transform} can't apply to only some samples of a batch. "
-            "Move it out of its OneOf or Group."
+            "Move it out of its OneOf or Group, and leave any p at 1."
         )
     return tf.where(base.per_sample(step.chosen), changed, image)
 
 
-def _check_order(transforms: Sequence[Transform]) -> None:
-    rescale = None
-    for place, each in enumerate(transforms):
+def _checked_result(transform: Transform, result: Any, shape: tf.TensorShape) -> tf.Tensor:
+    """What a user's code returned, as float32 of a known shape."""
+    if not tf.is_tensor(result) or not result.dtype.is_floating:
+        got = result.dtype.name if tf.is_tensor(result) else type(result).__name__
+        raise TypeError(
+            f"{transform} must return a tensor of floats, but returned {got}. "
+            "To change the type, end the chain with gp.Cast."
+        )
+    frame = shape[:3].concatenate([None])
+    if not frame.is_compatible_with(result.shape):
+        raise ValueError(
+            f"{transform} turned images of {shape} into {result.shape}, but may change only the "
+            "channels. Change the size with gp.Resize or a crop, which masks and boxes can follow."
+        )
+    channels = frame.merge_with(result.shape)[3] or shape[3]
+    return tf.cast(tf.ensure_shape(result, [*shape[:3], channels]), tf.float32)
+
+
+def _check_order(steps: Sequence[Step]) -> None:
+    rescale, pasted = None, False
+    for place, step in enumerate(steps):
+        each = step.transform
+        if pasted and step.moves:
+            raise ValueError(
+                "Geometry after CutMix would change how much of the patch is in view, and the "
+                "labels would be wrong. Move CutMix after all geometry."
+            )
+        pasted |= isinstance(each, CutMix)
         if isinstance(each, Cast):
-            if place != len(transforms) - 1:
+            if place != len(steps) - 1:
                 raise ValueError(f"{each} must be the last transform. Move it to the end.")
             if rescale is None and tf.as_dtype(each.dtype).is_integer:
                 raise ValueError(
@@ -149,7 +182,7 @@ def _check_order(transforms: Sequence[Transform]) -> None:
                     f"Put gp.ToRange(0, {tf.as_dtype(each.dtype).max}) before it."
                 )
         if rescale is not None and getattr(each, "_needs_unit_range", False):
-            name, earlier = type(each).__name__, type(rescale).__name__
+            name, earlier = each._name, rescale._name
             raise ValueError(
                 f"{name} works on pixels from 0 to 1, but comes after {earlier}. "
                 f"Move {earlier} after it."

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from gpupipe.arguments import Size, number
+from gpupipe.arguments import Size, is_sequence, number, pair
 from gpupipe.draws import Draws
 
 Batch = dict[str, tf.Tensor]
@@ -24,12 +24,36 @@ class Step:
     draws: Draws
     chosen: tf.Tensor | None  # bool [batch]; None for all
 
+    @property
+    def is_fixed(self) -> bool:
+        return self.chosen is None and self.transform._is_fixed
+
+    @property
+    def moves(self) -> bool:
+        return isinstance(self.transform, GeometricTransform | FieldTransform)
+
+    @property
+    def mixes(self) -> bool:
+        return isinstance(self.transform, BatchTransform)
+
+    def only_for(self, chosen: tf.Tensor | None) -> Step:
+        if chosen is None:
+            return self
+        return replace(self, chosen=chosen if self.chosen is None else self.chosen & chosen)
+
 
 class Transform:
     """What `augment` takes. Subclass `ColorTransform` or `GeometricTransform`, not this."""
 
-    # Whether it draws nothing, and so also belongs in validation and inference.
-    _is_fixed: ClassVar[bool] = False
+    @property
+    def _is_fixed(self) -> bool:
+        """Whether it draws nothing, and so also belongs in validation and inference."""
+        return False
+
+    @property
+    def _name(self) -> str:
+        """What the user called it."""
+        return type(self).__name__
 
     def __post_init__(self) -> None:
         if hasattr(self, "p"):
@@ -37,7 +61,7 @@ class Transform:
 
     def _tidy(self, name: str, check: Callable[..., Any], *limits: float) -> None:
         """Check a field, and store it in the one form that the maths expects."""
-        value = check(f"{type(self).__name__}'s {name}", getattr(self, name), *limits)
+        value = check(f"{self._name}'s {name}", getattr(self, name), *limits)
         object.__setattr__(self, name, value)
 
     def _chosen(self, draws: Draws) -> tf.Tensor | None:
@@ -61,6 +85,16 @@ class ColorTransform(Transform, abc.ABC):
     @abc.abstractmethod
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
         """Change a float32 batch `[batch, height, width, channels]`, keeping its shape."""
+
+
+class PlainColorTransform(ColorTransform, abc.ABC):
+    """One that draws nothing but whether it applies."""
+
+    p: float
+
+    @property
+    def _is_fixed(self) -> bool:
+        return self.p == 1
 
 
 class GeometricTransform(Transform, abc.ABC):
@@ -104,8 +138,11 @@ class BatchTransform(Transform, abc.ABC):
     """A transform that needs more than one sample's image, such as its label or a partner."""
 
     @abc.abstractmethod
-    def _mix(self, batch: Batch, step: Step, classes: int | None) -> Batch:
-        """The changed entries. Rows that are padding have a `weight` of 0, if there is one."""
+    def _mix(self, batch: Batch, unmixed: Batch, step: Step, classes: int | None) -> Batch:
+        """The changed entries. Partners come from `unmixed`, the batch before any mixing.
+
+        Rows that are padding have a `weight` of 0, if there is one.
+        """
 
 
 def unfold(transforms: Sequence[Transform], draws: Draws) -> list[Step]:
@@ -125,6 +162,11 @@ def check_transforms(where: str, transforms: Sequence[Any]) -> tuple[Transform, 
             fix = "Wrap a function of a batch of images in gp.Lambda."
         raise TypeError(f"{where} takes transforms, but got {each!r}. {fix}")
     return tuple(transforms)
+
+
+def fixed_or_pair(name: str, value: Any, least: float, most: float) -> tuple[float, float]:
+    """A range of something that has no sign, so that one number means just that number."""
+    return pair(name, value if is_sequence(value) else (value, value), least, most)
 
 
 def per_sample(values: tf.Tensor, rank: int = 4) -> tf.Tensor:

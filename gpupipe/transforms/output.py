@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from gpupipe.arguments import number, numbers_of, one_of
 from gpupipe.draws import Draws
-from gpupipe.transforms.base import ColorTransform, per_channel
+from gpupipe.transforms.base import ColorTransform, PlainColorTransform, per_channel
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -98,3 +98,29 @@ class Cast(ColorTransform):
         if dtype.is_integer:
             image = tf.minimum(tf.maximum(image + 0.5, 0.0), float(dtype.max))
         return tf.cast(image, dtype)
+
+
+@dataclass(frozen=True)
+class Lambda(PlainColorTransform):
+    """Call `fn` on the float32 batch of images, `[batch, height, width, channels]`.
+
+    It may change the values and the number of channels. Any other change of shape is an error,
+    because masks and boxes couldn't follow. If XLA can't compile `fn`, `engine="auto"` runs the
+    whole stage on the graph engine and `explain()` says why; `engine="xla"` raises.
+    """
+
+    fn: Callable[[tf.Tensor], tf.Tensor]
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.fn):
+            raise TypeError(f"Lambda takes a function of a batch of images, but got {self.fn!r}.")
+
+    def __repr__(self) -> str:
+        # A function's own repr holds its address, which differs in every run.
+        name = getattr(self.fn, "__name__", type(self.fn).__name__)
+        return f"Lambda(fn={name}, p={self.p})"
+
+    def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
+        return self.fn(image)

@@ -1,0 +1,92 @@
+"""Transforms made of other transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpupipe.arguments import numbers_of
+from gpupipe.draws import Draws
+from gpupipe.transforms.base import Step, Transform, check_transforms, unfold
+
+
+class _Composite(Transform):
+    transforms: tuple[Transform, ...]
+    p: float
+
+    def __init__(self, *transforms: Transform, p: float = 1.0) -> None:
+        if not transforms:
+            raise ValueError(f"{self._name} needs at least one transform.")
+        object.__setattr__(self, "transforms", check_transforms(self._name, transforms))
+        object.__setattr__(self, "p", p)
+        self.__post_init__()
+
+
+@dataclass(frozen=True, init=False)
+class Group(_Composite):
+    """Apply all of `transforms` in order with probability `p`, and otherwise none of them."""
+
+    transforms: tuple[Transform, ...]
+    p: float
+
+    @property
+    def _is_fixed(self) -> bool:
+        return self.p == 1 and all(each._is_fixed for each in self.transforms)
+
+    def _steps(self, draws: Draws) -> list[Step]:
+        chosen = self._chosen(draws)
+        return [step.only_for(chosen) for step in unfold(self.transforms, draws)]
+
+
+@dataclass(frozen=True, init=False)
+class OneOf(_Composite):
+    """Apply one of `transforms`, chosen for each sample, with probability `p`.
+
+    `weights` has a number from 0 up for each, in proportion to its chance. By default all are equal.
+    """
+
+    transforms: tuple[Transform, ...]
+    weights: tuple[float, ...]
+    p: float
+
+    def __init__(
+        self, *transforms: Transform, weights: Sequence[float] | None = None, p: float = 1.0
+    ) -> None:
+        super().__init__(*transforms, p=p)
+        given = numbers_of("OneOf's weights", [1] * len(transforms) if weights is None else weights)
+        if len(given) != len(transforms) or min(given) < 0 or not any(given):
+            raise ValueError(
+                f"OneOf's weights must be {len(transforms)} numbers from 0 up, one for each "
+                f"transform and not all 0, but got {weights!r}."
+            )
+        object.__setattr__(self, "weights", given)
+
+    def _steps(self, draws: Draws) -> list[Step]:
+        # What is left between `p` and 1 chooses nothing.
+        edges = (np.cumsum([0, *self.weights]) / sum(self.weights) * self.p).tolist()
+        pick = draws.uniform()
+        alternatives = []
+        for n, each in enumerate(self.transforms):
+            chosen = (pick >= edges[n]) & (pick < edges[n + 1])
+            alternatives.append([step.only_for(chosen) for step in each._steps(draws._branch(n))])
+        return _interleave(alternatives)
+
+
+def _interleave(alternatives: list[list[Step]]) -> list[Step]:
+    """One order that keeps each alternative's own, with as much geometry together as can be.
+
+    No sample takes two alternatives, so the order between them changes nothing.
+    """
+
+    def turn(step: Step) -> int:
+        return 0 if step.moves else 2 if step.mixes else 1
+
+    merged = []
+    while any(alternatives):
+        now = min(turn(steps[0]) for steps in alternatives if steps)
+        for steps in alternatives:
+            while steps and turn(steps[0]) == now:
+                merged.append(steps.pop(0))
+    return merged

@@ -1,0 +1,163 @@
+"""Mixing each sample with a partner from its batch, and its label to match."""
+
+from __future__ import annotations
+
+import abc
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from gpupipe.arguments import number
+from gpupipe.draws import Draws
+from gpupipe.transforms.base import Batch, BatchTransform, Step, per_sample
+from gpupipe.transforms.filters import in_rectangle
+
+
+def symmetric_beta(draws: Draws, alpha: float) -> tf.Tensor:
+    """float32 `[batch]` from Beta(alpha, alpha), exactly and with no rejection.
+
+    With T from Student's t of n = 2 alpha degrees of freedom, 1/2 + T / (2 sqrt(n + T²)) has that
+    distribution, and T has a polar form like the normal's.
+    """
+    q = tf.exp(tf.math.log(1 - draws.uniform()) / alpha)
+    leg = tf.sqrt(1 - q) * tf.cos(draws.uniform(0, 2 * math.pi))
+    return tf.minimum(tf.maximum(0.5 + 0.5 * leg / tf.sqrt(q + leg * leg), 0.0), 1.0)
+
+
+def _real_rows(batch: Batch) -> tf.Tensor:
+    if "weight" not in batch:
+        return tf.fill(tf.shape(batch["image"])[:1], True)
+    if batch["weight"].shape.rank != 1:
+        raise ValueError(f"Mixing needs one weight a sample, but got {batch['weight'].shape}.")
+    return tf.not_equal(tf.cast(batch["weight"], tf.float32), 0.0)
+
+
+def _partners(real: tf.Tensor, draws: Draws) -> tuple[tf.Tensor, tf.Tensor]:
+    """For each row another real one, whatever the padding, and whether the row has one."""
+    ones = tf.cast(real, tf.int64)
+    so_far, count = tf.cumsum(ones), tf.reduce_sum(ones)
+    place = (so_far + draws.integers(tf.maximum(count - 1, 0))) % tf.maximum(count, 1)
+    rows = tf.reduce_sum(tf.cast(so_far <= place[:, None], tf.int64), axis=1)
+    paired = real & (count > 1)
+    return tf.where(paired, rows, tf.range(tf.shape(real, out_type=tf.int64)[0])), paired
+
+
+def _soft_labels(name: str, batch: Batch, classes: int | None) -> tf.Tensor:
+    """float32 `[batch, classes]`."""
+    label = batch["label"]
+    columns = label.shape[1] if label.shape.rank == 2 else None
+    if columns is not None and (columns == classes or (classes is None and columns > 1)):
+        return tf.cast(label, tf.float32)
+    if not label.dtype.is_integer or not (label.shape.rank == 1 or columns == 1):
+        raise ValueError(
+            f"{name} mixes class labels: integers, or one-hot or multi-hot rows of "
+            f"[batch, {classes or 'classes'}]. Got {label.shape} of {label.dtype.name}. "
+            "Regression targets can't be mixed."
+        )
+    if classes is None:
+        raise ValueError(
+            f"{name} needs the number of classes to make integer labels soft. "
+            "Give Augmenter(..., classes=n), a source that knows its classes, or one-hot labels."
+        )
+    index = tf.reshape(tf.cast(label, tf.int64), [-1, 1])
+    one_hot = tf.cast(tf.equal(index, np.arange(classes, dtype=np.int64)), tf.float32)
+    # A compiled step can't raise, and a row of zeros would train on in silence.
+    unknown = ((index < 0) | (index >= classes)) & _real_rows(batch)[:, None]
+    return tf.where(unknown, math.nan, one_hot)
+
+
+class _Mix(BatchTransform, abc.ABC):
+    alpha: float
+    _targets: ClassVar[tuple[str, ...]]  # what it can mix beside the image
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._tidy("alpha", number, 1e-3, 1e3)
+
+    @abc.abstractmethod
+    def _combine(
+        self, batch: Batch, unmixed: Batch, partner: tf.Tensor, share: tf.Tensor, draws: Draws
+    ) -> tuple[Batch, tf.Tensor]:
+        """The pixels with about `share` of each partner's, and the share that they really have."""
+
+    def _mix(self, batch: Batch, unmixed: Batch, step: Step, classes: int | None) -> Batch:
+        self._check_targets(batch)
+        partner, paired = _partners(_real_rows(batch), step.draws)
+        share = symmetric_beta(step.draws, self.alpha)
+        share = tf.where(step.only_for(paired).chosen, share, 0.0)
+        mixed, share = self._combine(batch, unmixed, partner, share, step.draws)
+        if "label" in batch:
+            own, others = (_soft_labels(self._name, it, classes) for it in (batch, unmixed))
+            mixed["label"] = _towards(own, tf.gather(others, partner), share)
+        return mixed
+
+    def _check_targets(self, batch: Batch) -> None:
+        for target in ("mask", "boxes", "keypoints"):
+            if target in batch and target not in self._targets:
+                other = ", or use CutMix, which pastes masks too" if target == "mask" else ""
+                raise ValueError(
+                    f'{self._name} has no right answer for the "{target}" of this batch. '
+                    f"Leave {self._name} out{other}."
+                )
+        if not any(target in batch for target in self._targets):
+            wanted = " or a ".join(f'"{target}"' for target in self._targets)
+            raise ValueError(f"{self._name} needs a {wanted} to mix, but the batch has none.")
+
+
+def _towards(own: tf.Tensor, other: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
+    return own + (other - own) * per_sample(share, own.shape.rank)
+
+
+@dataclass(frozen=True)
+class MixUp(_Mix):
+    """Blend each image and its label with those of another sample of the batch.
+
+    The partner's share is drawn from Beta(`alpha`, `alpha`). Labels become float32
+    `[batch, classes]`. Rows with a `weight` of 0 are neither changed nor used.
+    """
+
+    alpha: float = 0.2
+    p: float = 1.0
+    _targets = ("label",)
+
+    def _combine(
+        self, batch: Batch, unmixed: Batch, partner: tf.Tensor, share: tf.Tensor, draws: Draws
+    ) -> tuple[Batch, tf.Tensor]:
+        other = tf.gather(unmixed["image"], partner)
+        return {"image": _towards(batch["image"], other, share)}, share
+
+
+@dataclass(frozen=True)
+class CutMix(_Mix):
+    """Paste a rectangle from another sample of the batch into each image and its mask.
+
+    Its share of the area is drawn from Beta(`alpha`, `alpha`), and it is cut off at the frame.
+    Labels become float32 `[batch, classes]`, mixed by the area really pasted. Rows with a `weight`
+    of 0 are neither changed nor used.
+    """
+
+    alpha: float = 1.0
+    p: float = 1.0
+    _targets = ("label", "mask")
+
+    def _combine(
+        self, batch: Batch, unmixed: Batch, partner: tf.Tensor, share: tf.Tensor, draws: Draws
+    ) -> tuple[Batch, tf.Tensor]:
+        image = batch["image"]
+        frame = np.float32(image.shape[1:3])
+        centre, half = draws.uniform(shape=[2]) * frame, tf.sqrt(share)[:, None] * (frame / 2)
+        corner = tf.maximum(tf.floor(centre - half + 0.5), 0.0)
+        extent = tf.minimum(tf.floor(centre + half + 0.5), frame) - corner
+        patch = in_rectangle(image, corner, extent)
+        mixed = {"image": tf.where(patch, tf.gather(unmixed["image"], partner), image)}
+        if "mask" in batch:
+            mask = batch["mask"]
+            # A GPU gathers no narrow integers, and keeps int32 in host memory.
+            wide = mask.dtype if mask.dtype.is_floating else tf.int64
+            own, others = (tf.cast(it["mask"], wide) for it in (batch, unmixed))
+            patch = patch if mask.shape.rank == 4 else tf.squeeze(patch, -1)
+            mixed["mask"] = tf.cast(tf.where(patch, tf.gather(others, partner), own), mask.dtype)
+        return mixed, extent[:, 0] * extent[:, 1] / frame.prod()

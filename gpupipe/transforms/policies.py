@@ -1,0 +1,171 @@
+"""RandAugment and TrivialAugment: the same 14 ops, chosen for each sample."""
+
+from __future__ import annotations
+
+import abc
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import tensorflow as tf
+
+from gpupipe.arguments import number, whole_number
+from gpupipe.draws import Draws
+from gpupipe.transforms import color, filters, tone
+from gpupipe.transforms.base import (
+    ColorTransform,
+    GeometricTransform,
+    Rows,
+    Step,
+    Transform,
+    per_sample,
+)
+from gpupipe.transforms.geometry import about_centre
+
+OPS = (
+    *("Identity", "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate"),
+    *("Brightness", "Saturation", "Contrast", "Sharpness"),
+    *("Posterize", "Solarize", "AutoContrast", "Equalize"),
+)
+_TOP_MAGNITUDE = 30
+
+
+@dataclass(frozen=True)
+class _Reach:
+    """What each op does at the top magnitude."""
+
+    shear: float  # a slope
+    degrees: float
+    enhance: float  # the factor's distance from 1
+    bits: int  # how many are dropped
+    shift_share: float = 0.0  # of the side
+    shift_pixels: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class _Choice:
+    """An op for each sample, and how strong it is."""
+
+    policy: str
+    reach: _Reach
+    op: tf.Tensor  # int64 places in OPS
+    strength: tf.Tensor  # float64 from -1 to 1
+
+    def takes(self, op: str) -> tf.Tensor:
+        return tf.equal(self.op, OPS.index(op))
+
+    def amount(self, op: str, most: float) -> tf.Tensor:
+        """0 for the samples that take another op."""
+        return self.strength * tf.cast(self.takes(op), tf.float64) * most
+
+
+@dataclass(frozen=True, eq=False)
+class _Geometry(GeometricTransform):
+    choice: _Choice
+
+    def matrix(self, draws: Draws, height: int, width: int) -> Rows:
+        amount, reach = self.choice.amount, self.choice.reach
+
+        def shift(op: str, side: int) -> tf.Tensor:
+            pixels = amount(op, reach.shift_share * side + reach.shift_pixels)
+            return tf.sign(pixels) * tf.floor(tf.abs(pixels) + 1e-6)
+
+        angle = amount("Rotate", math.radians(reach.degrees))
+        cos, sin = tf.cos(angle), tf.sin(angle)
+        (a, b, right), (c, d, down) = about_centre([[cos, sin], [-sin, cos]], height, width)
+        # A sample has just one of these, so they add. Shears hold the top left corner still.
+        return [
+            [a, b + amount("ShearX", reach.shear), right + shift("TranslateX", width)],
+            [c + amount("ShearY", reach.shear), d, down + shift("TranslateY", height)],
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class _Color(ColorTransform):
+    choice: _Choice
+    _needs_unit_range = True
+
+    @property
+    def _name(self) -> str:
+        return self.choice.policy
+
+    def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
+        choice, reach = self.choice, self.choice.reach
+
+        def amount(op: str) -> tf.Tensor:
+            return per_sample(tf.cast(choice.amount(op, reach.enhance), tf.float32))
+
+        result = image * (1 + amount("Brightness"))
+        result += (image - color.mean_grey(image)) * amount("Contrast")
+        result += (image - filters.smooth(image)) * amount("Sharpness")
+        if not color.is_grey(choice.policy, image):
+            result += (image - color.luma(image)) * amount("Saturation")
+        level = per_sample(tf.abs(choice.strength))
+        curves = {
+            "Posterize": tone.posterize(image, 8 - tf.cast(tf.round(level * reach.bits), tf.int64)),
+            "Solarize": tone.solarize(image, tf.cast(1 - level, tf.float32)),
+            "AutoContrast": tone.auto_contrast(image),
+            "Equalize": tone.equalize(image),
+        }
+        for op, changed in curves.items():
+            result = tf.where(per_sample(choice.takes(op)), changed, result)
+        return color.clip(result)
+
+
+class _Policy(Transform, abc.ABC):
+    _reach: ClassVar[_Reach]
+
+    @abc.abstractmethod
+    def _magnitudes(self, draws: Draws) -> list[float | tf.Tensor]:
+        """One for each op that a sample gets, from 0 to 30."""
+
+    def _choices(self, draws: Draws) -> list[_Choice]:
+        chosen, choices = self._chosen(draws), []
+        for magnitude in self._magnitudes(draws):
+            op = draws.integers(len(OPS))
+            if chosen is not None:
+                op *= tf.cast(chosen, tf.int64)  # Identity is op 0
+            sign = tf.cast(2 * draws.integers(2) - 1, tf.float64)
+            strength = sign * magnitude / _TOP_MAGNITUDE
+            choices.append(_Choice(self._name, self._reach, op, strength))
+        return choices
+
+    def _steps(self, draws: Draws) -> list[Step]:
+        choices = self._choices(draws)
+        return [Step(part(each), draws, None) for part in (_Geometry, _Color) for each in choices]
+
+
+@dataclass(frozen=True)
+class RandAugment(_Policy):
+    """Give each sample `num_ops` of 14 ops, all at one `magnitude` from 0 to 30.
+
+    This is the policy of Cubuk et al. (2020), with torchvision's magnitudes. A sample's geometric
+    ops come before its colour ops, so that they join the warp of the transforms before it.
+    """
+
+    num_ops: int = 2
+    magnitude: float = 9
+    p: float = 1.0
+    _reach = _Reach(shear=0.3, degrees=30, enhance=0.9, bits=4, shift_share=150 / 331)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._tidy("num_ops", whole_number)
+        self._tidy("magnitude", number, 0, _TOP_MAGNITUDE)
+
+    def _magnitudes(self, draws: Draws) -> list[float | tf.Tensor]:
+        return [self.magnitude] * self.num_ops
+
+
+@dataclass(frozen=True)
+class TrivialAugment(_Policy):
+    """Give each sample one of 14 ops, at one of 31 magnitudes.
+
+    This is the wide policy of Müller and Hutter (2021), with torchvision's magnitudes.
+    """
+
+    p: float = 1.0
+    _reach = _Reach(shear=0.99, degrees=135, enhance=0.99, bits=6, shift_pixels=32)
+
+    def _magnitudes(self, draws: Draws) -> list[float | tf.Tensor]:
+        return [tf.cast(draws.integers(_TOP_MAGNITUDE + 1), tf.float64)]
