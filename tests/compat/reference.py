@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 
 from tests.compat.cases import CASES
 
@@ -26,9 +27,13 @@ def run_addons(case):
     tfa = addons()
     # One fallback to Python turns the compiled ops off for good, and cases must not affect others.
     tfa.options.enable_custom_kernel()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return case.run(tfa.image)
+    tf.config.run_functions_eagerly(True)  # tracing each call would take most of the tests' time
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return case.run(tfa.image)
+    finally:
+        tf.config.run_functions_eagerly(False)
 
 
 @functools.cache

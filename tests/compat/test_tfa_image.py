@@ -77,9 +77,14 @@ def test_graph_with_unknown_ranks(case):
     assert_agrees(case, actual, {n: v for n, v in recorded()[case.id].items() if "output" in n})
 
 
+# AutoGraph is slow, so it takes just the functions that branch on a tensor's value if they know it.
+WITH_AUTOGRAPH = ("blend", "random_cutout")
+
+
 @each(FIRST_CASES)
-def test_autograph_traces_it_and_known_shapes_stay_known(case):
-    traced = tf.function(case.bind(tfa_image)).get_concrete_function(*case.arrays)
+def test_known_shapes_stay_known(case):
+    graph = tf.function(case.bind(tfa_image), autograph=case.function in WITH_AUTOGRAPH)
+    traced = graph.get_concrete_function(*case.arrays)
     for i, output in enumerate(traced.structured_outputs):
         assert output.shape.as_list() == list(recorded()[case.id][f"output{i}"].shape)
 
@@ -87,5 +92,5 @@ def test_autograph_traces_it_and_known_shapes_stay_known(case):
 @pytest.mark.k80
 @each(SEEDED)
 def test_a_seed_draws_as_in_the_addons_in_a_graph_too(case):
-    real = case.run(addons().image, tf.function)
+    real = case.run(addons().image, in_graph(case, lambda shape: shape))
     assert_agrees(case, case.run(tfa_image, in_graph(case, lambda shape: None)), real)
