@@ -1,0 +1,215 @@
+"""A picture of samples beside their augmentations, with their targets on top."""
+
+from __future__ import annotations
+
+import colorsys
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from gpupipe.device.stage import Stage
+from gpupipe.device.targets import TARGETS
+from gpupipe.errors import printable
+from gpupipe.transforms.output import Rescale
+
+Arrays = Mapping[str, np.ndarray]
+Names = Sequence[Any] | None
+Color = tuple[int, int, int]
+
+_SHORTEST, _LONGEST = 160, 320  # the limits of a picture's longer side
+_LINE, _GAP = 18, 8
+_PAPER, _INK = (245, 245, 245), (30, 30, 30)
+_MASK_OPACITY = 0.45
+
+
+def draw_preview(
+    originals: Arrays,
+    augmented: Sequence[Arrays],
+    *,
+    stage: Stage,
+    classes: Names,
+    box_classes: Names,
+) -> Image.Image:
+    """A row for each sample: the original, then each of its views in each of `augmented`."""
+    count = len(originals["image"])
+    if count == 0:
+        raise ValueError("There are no samples to preview.")
+    if originals["image"].ndim == 5:  # each view has its own crop, and the first stands for all
+        firsts = {name: originals[name][:, 0] for name in ("image", *TARGETS) if name in originals}
+        originals = {**originals, **firsts}
+    columns = [originals]
+    for batch in augmented:
+        plain = {**batch, "image": _undo_rescaling(batch["image"], stage)}
+        columns += [_rows(plain, slice(n * count, (n + 1) * count)) for n in range(stage.views)]
+
+    # One scale for all, so that a crop looks as much smaller as it is.
+    frame = np.max([column["image"].shape[1:3] for column in columns], axis=0)
+    scale = _scale_for(int(frame.max()))
+    height, width = max(round(frame[0] * scale), 1), max(round(frame[1] * scale), _SHORTEST)
+    across, down = width + _GAP, height + _LINE + _GAP
+    sheet = Image.new("RGB", (_GAP + across * len(columns), _GAP + _LINE + down * count), _PAPER)
+    pen = ImageDraw.Draw(sheet)
+    for place, column in enumerate(columns):
+        left = _GAP + place * across
+        _write(pen, (left, _GAP), f"augmented {place}" if place else "original", width)
+        for row in range(count):
+            sample, top = _rows(column, row), _GAP + _LINE + row * down
+            sheet.paste(_picture(sample, scale, stage.fill.mask_value, box_classes), (left, top))
+            words = [f"#{sample['index']}"] if place == 0 and "index" in sample else []
+            words += [_label_text(sample["label"], classes)] if "label" in sample else []
+            _write(pen, (left, top + height + 2), "  ".join(words), width)
+    return sheet
+
+
+def _rows(batch: Arrays, rows: int | slice) -> Arrays:
+    shown = ("image", "index", "label", *TARGETS)
+    return {name: np.asarray(batch[name][rows]) for name in shown if name in batch}
+
+
+def _scale_for(longest: int) -> float:
+    """A whole number for tiny images, whose pixels then stay square."""
+    return min(_LONGEST / longest, -(-_SHORTEST // longest))
+
+
+def _undo_rescaling(image: np.ndarray, stage: Stage) -> np.ndarray:
+    image = np.asarray(image).astype(np.float32)
+    for step in reversed(stage.outline()):
+        if isinstance(step.transform, Rescale):
+            # A later transform may have changed the number of channels.
+            scale, offset = (
+                part if part.size == image.shape[-1] else part.mean()
+                for part in step.transform._scale_and_offset()
+            )
+            image = (image - offset) / scale
+    return image
+
+
+def _picture(sample: Arrays, scale: float, mask_fill: int, box_classes: Names) -> Image.Image:
+    pixels = np.nan_to_num(sample["image"].astype(np.float32)).clip(0, 1)
+    pixels = pixels[..., [0, 1, 2] if pixels.shape[-1] >= 3 else [0, 0, 0]]
+    frame = np.array(pixels.shape[1::-1])
+    width, height = (max(round(side * scale), 1) for side in frame)
+    resampling = Image.Resampling.NEAREST if scale >= 1 else Image.Resampling.LANCZOS
+    picture = Image.fromarray((pixels * 255 + 0.5).astype(np.uint8))
+    picture = picture.resize((width, height), resampling)
+    if "mask" in sample:
+        tint = _tint(sample["mask"], mask_fill).resize(picture.size, Image.Resampling.NEAREST)
+        picture.paste(tint, mask=tint)
+    pen, factors = ImageDraw.Draw(picture), np.array(picture.size) / frame
+    if "boxes" in sample:
+        boxes = sample["boxes"] * np.tile(factors, 2)
+        _draw_boxes(pen, boxes, sample.get("box_labels"), box_classes, width)
+    if "keypoints" in sample:
+        _draw_keypoints(pen, sample["keypoints"] * np.append(factors, 1))
+    return picture
+
+
+def _color(number: int) -> Color:
+    """Steps of the golden angle keep neighbouring numbers far apart in hue."""
+    red, green, blue = colorsys.hsv_to_rgb((0.14 + number * 0.618034) % 1, 0.7, 1)
+    return round(red * 255), round(green * 255), round(blue * 255)
+
+
+def _tint(mask: np.ndarray, fill: int) -> Image.Image:
+    """A colour for each value. 0 is clear, and an ignore label that fills the border is white."""
+    planes = np.nan_to_num(np.atleast_3d(mask).astype(np.float64))
+    values = planes.max(axis=-1)
+    if planes.shape[-1] > 1:  # a channel for each class
+        classes, strength = planes.argmax(axis=-1) + 1, values.clip(0, 1)
+    elif (values % 1).any():  # a soft mask, or a depth map
+        classes, strength = np.ones_like(values), np.abs(values) / max(np.abs(values).max(), 1)
+    else:
+        classes, strength = values, values != 0
+    found, places = np.unique(classes, return_inverse=True)
+    colors = np.array([_color(int(each)) for each in found])[places.reshape(values.shape)]
+    layer = np.dstack([colors, strength * (255 * _MASK_OPACITY)])
+    if fill:
+        layer[(planes == fill).all(axis=-1)] = 255, 255, 255, 255 * _MASK_OPACITY
+    return Image.fromarray(layer.astype(np.uint8))
+
+
+def _draw_boxes(
+    pen: ImageDraw.ImageDraw, boxes: np.ndarray, labels: np.ndarray | None, names: Names, width: int
+) -> None:
+    tags = []
+    for row, (x0, y0, x1, y1) in enumerate(boxes.clip(-_LONGEST, 2 * _LONGEST).round().tolist()):
+        label = 0 if labels is None else int(labels[row])
+        if label < 0 or not (boxes[row, 2:] > boxes[row, :2]).all():
+            continue
+        pen.rectangle((x0, y0, max(x1 - 1, x0), max(y1 - 1, y0)), outline=_color(label), width=2)
+        if labels is not None:
+            tags.append((x0, y0, label))
+    for x0, y0, label in tags:  # last, so that no outline strikes through a name
+        text = _fitted(_name(label, names), width - 4)
+        length = _font().getlength(text) + 4
+        left, top = max(min(x0, width - length), 0), max(y0 - 14, 0)
+        pen.rectangle((left, top, left + length, top + 13), fill=_color(label))
+        pen.text((left + 2, top), text, _INK, _font())
+
+
+def _draw_keypoints(pen: ImageDraw.ImageDraw, keypoints: np.ndarray) -> None:
+    """Each point of an object has its own colour, so that a swap of left and right shows."""
+    for place in np.argwhere(keypoints[..., 2] > 0):
+        x, y, _ = keypoints[tuple(place)]
+        if abs(x) < 2 * _LONGEST and abs(y) < 2 * _LONGEST:
+            pen.ellipse((x - 3, y - 3, x + 3, y + 3), fill=_color(int(place[-1])), outline=_INK)
+
+
+def _name(label: int, names: Names) -> str:
+    return str(names[label] if names is not None and 0 <= label < len(names) else label)
+
+
+def _label_text(label: np.ndarray, classes: Names) -> str:
+    values = label.ravel().tolist()
+    if label.dtype.kind in "OSU":
+        return ", ".join(
+            v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values
+        )
+    named = classes is not None and label.ndim == 1 and len(values) == len(classes)
+    if not named and len(values) == 1:
+        return _name(values[0], classes) if label.dtype.kind in "iu" else f"{values[0]:.4g}"
+    if not all(0 <= value <= 1 for value in values) or not (named or len(values) > 4):
+        names = [f"{_name(n, classes)} " if named else "" for n in range(len(values))]
+        return ", ".join(f"{name}{value:.4g}" for name, value in zip(names, values, strict=True))
+    shares = sorted(enumerate(values), key=lambda pair: -pair[1])
+    parts = [
+        _name(n, classes if named else None) + (f" {share:.2f}" if share < 0.995 else "")
+        for n, share in shares
+        if share >= 0.005
+    ]
+    return ", ".join(parts) or "(no class)"
+
+
+@functools.cache
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", 11)
+    except OSError:  # Pillow's own font has few letters beyond ASCII
+        return ImageFont.load_default(12)
+
+
+@functools.cache
+def _legible(letter: str) -> str:
+    """Its escape where the font lacks the letter: rows of empty boxes would all look alike."""
+    if letter.isascii():
+        return letter
+    own, missing = (bytes(_font().getmask(each)) for each in (letter, "\uffff"))
+    return letter.encode("unicode_escape").decode() if own == missing else letter
+
+
+def _fitted(text: str, width: int) -> str:
+    """One line of at most `width` pixels."""
+    text = "".join(map(_legible, printable(text[:_LONGEST])))
+    if _font().getlength(text) <= width:
+        return text
+    text = text[: max(width // 3, 0)]
+    while text and _font().getlength(text + "...") > width:
+        text = text[:-1]
+    return text + "..."
+
+
+def _write(pen: ImageDraw.ImageDraw, place: tuple[int, int], text: str, width: int) -> None:
+    pen.text(place, _fitted(text, width), _INK, _font())
