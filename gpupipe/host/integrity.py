@@ -12,16 +12,22 @@ JPEG_MAGIC = b"\xff\xd8\xff"
 PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
+_FILLED_MARKER = re.compile(rb"\xff+[^\x00\xff]")
 _END, _SCAN, _RESTART_INTERVAL, _FIRST_RESTART = 0xD9, 0xDA, 0xDD, 0xD0
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), (0xC2, 0xCA)
-_BETWEEN_SCANS = {0xC4, 0xCC, 0xDB, 0xDC, 0xFE, _RESTART_INTERVAL, _SCAN, *range(0xE0, 0xF0)}
+_SEQUENTIAL, _PROGRESSIVE, _HUFFMAN = (0xC0, 0xC1), (0xC2, 0xCA), (0xC0, 0xC1, 0xC2)
+_BETWEEN_SCANS = {0xC4, 0xCC, 0xDB, 0xDC, 0xFE, _RESTART_INTERVAL, *range(0xE0, 0xF0)}
 _ONE_BITS = b"\xff\x00" * 8  # as much as libjpeg reads ahead, and no valid code
+_PADDING = bytes(64)
 
 
-def checked_jpeg(data: bytes) -> bytes:
-    """The first picture of a JPEG, in a form that fails to decode if its scan ends early."""
-    frame, frame_header, scans = 0, b"", []
+def checked_jpeg(data: bytes) -> tuple[bytes, bytes | None]:
+    """The first picture of a JPEG, and maybe a twin of it.
+
+    If its scan data ends early, the picture fails to decode, or the twin gives other pixels.
+    """
+    frame, frame_header = 0, b""
+    scans: list[bytes] = []
     restarts, uses_restarts, position = 0, False, 2
     while True:
         found = _MARKER.search(data, position)
@@ -34,11 +40,7 @@ def checked_jpeg(data: bytes) -> bytes:
             restarts += 1
             continue
         end = position + int.from_bytes(data[position : position + 2], "big")
-        # A single scan of every component is the whole image, so nothing else has a place.
-        if scans and (
-            marker not in _BETWEEN_SCANS
-            or (_is_one_scan(frame, frame_header, scans) and not _is_trailer(data, marker, end))
-        ):
+        if scans and not _can_follow_scan(data, marker, position, end):
             raise UnreadableImage(f"corrupt JPEG: a stray marker (FF{marker:02X}) in its scan data")
         body, position = data[position + 2 : end], end
         if marker in _FRAMES:
@@ -52,19 +54,19 @@ def checked_jpeg(data: bytes) -> bytes:
         raise UnreadableImage("corrupt JPEG: it has no image data")
     if frame in _PROGRESSIVE and not _is_fully_refined(frame_header[6], scans):
         raise UnreadableImage("truncated JPEG: its last scans are missing")
-    if _is_one_scan(frame, frame_header, scans):
+    unended = data[: found.start()].rstrip(b"\xff")
+    if frame in _SEQUENTIAL and scans[0][:1] == frame_header[5:6]:
         # At an end marker libjpeg fills the rest with grey. Without one it asks for more.
-        return data[: found.start()].rstrip(b"\xff") + _ONE_BITS
-    return data[:position]
+        return unended + _ONE_BITS, None
+    # Several scans need the marker. Only a last scan that ends early reads what comes before it.
+    return data[:position], unended + _PADDING + found[0] if frame in _HUFFMAN else None
 
 
-def _is_one_scan(frame: int, frame_header: bytes, scans: list[bytes]) -> bool:
-    return frame in _SEQUENTIAL and scans[0][:1] == frame_header[5:6]
-
-
-def _is_trailer(data: bytes, marker: int, end: int) -> bool:
-    """Whether this is a real segment after the scan, such as a comment: a marker follows it."""
-    return marker != _SCAN and _MARKER.match(data, end) is not None
+def _can_follow_scan(data: bytes, marker: int, start: int, end: int) -> bool:
+    """Whether a segment is real, and not two bytes of scan data that look like its marker."""
+    if marker == _SCAN:
+        return end - start == 6 + 2 * int.from_bytes(data[start + 2 : start + 3], "big")
+    return marker in _BETWEEN_SCANS and _FILLED_MARKER.match(data, end) is not None
 
 
 def _is_fully_refined(component: int, scans: list[bytes]) -> bool:

@@ -44,7 +44,11 @@ def read_with_pillow(data: bytes, name: str, max_pixels: int) -> StoredImage:
     if data.startswith(PNG_MAGIC):
         data, chunks = checked_png(data, max_pixels)
         return _with_colour_key(_read(data, name, max_pixels), chunks.get(b"tRNS"))
-    return _read(checked_jpeg(data) if data.startswith(JPEG_MAGIC) else data, name, max_pixels)
+    data, twin = checked_jpeg(data) if data.startswith(JPEG_MAGIC) else (data, None)
+    image = _read(data, name, max_pixels)
+    if twin and not np.array_equal(image.values, _read(twin, name, max_pixels).values):
+        raise UnreadableImage("truncated JPEG: its last scan ends early")
+    return image
 
 
 def _read(data: bytes, name: str, max_pixels: int) -> StoredImage:

@@ -81,7 +81,7 @@ def dataset_source(dataset: Any, classes: Iterable[Any] | None = None) -> Datase
 
     def tidy(*element: Any) -> Sample:
         entries = _as_dict(element if type(dataset.element_spec) is tuple else element[0])
-        sample = {"index_field" if key == "index" else key: entries[key] for key in kept}
+        sample = {"stored_index" if key == "index" else key: entries[key] for key in kept}
         if "label" in sample:
             sample["label"] = _stored_label(sample["label"], names)
         return sample
@@ -119,7 +119,7 @@ def _as_dict(element: Any) -> dict[str, Any]:
 
 def _flatten(nest: Any, prefix: str = "") -> dict[str, Any]:
     nest = nest._asdict() if hasattr(nest, "_asdict") else nest
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
         is_nested = isinstance(value, Mapping | tuple)
         flat |= _flatten(value, f"{prefix}{key}/") if is_nested else {f"{prefix}{key}": value}

@@ -73,7 +73,7 @@ def join_fields(indexes: list[ShardIndex], defects: dict[int, str]) -> dict[str,
             column = np.array(values, np.float64)
         else:
             column = np.array([value or 0 for value in values], np.int64)
-        fields[f"{key}_field" if key in _BATCH_KEYS else key] = column
+        fields[f"stored_{key}" if key in _BATCH_KEYS else key] = column
     return fields
 
 

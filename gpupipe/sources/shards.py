@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,12 +66,23 @@ class IndexedShards(ShardedSource):
             *(spans.tobytes() for spans in self.spans.values()),
         )
 
+    @tf.autograph.experimental.do_not_convert
     def stream(self, shard: tf.Tensor) -> tf.data.Dataset:
-        signature = {role: tf.TensorSpec([None], tf.string) for role in self.payload}
-        chunks = tf.data.Dataset.from_generator(
-            self._chunks, output_signature=signature, args=(shard,)
-        )
-        return chunks.unbatch()
+        return self._python_stream(shard)
+
+    @functools.cached_property
+    def _python_stream(self) -> Callable[[tf.Tensor], tf.data.Dataset]:
+        # TensorFlow drops a Python callback with the graph that it was traced in, even while a
+        # dataset still needs it. So it is traced once, in a graph that lives as long as the source.
+        @tf.function(input_signature=[tf.TensorSpec([], tf.int64)], autograph=False)
+        def stream(shard: tf.Tensor) -> tf.data.Dataset:
+            signature = {role: tf.TensorSpec([None], tf.string) for role in self.payload}
+            chunks = tf.data.Dataset.from_generator(
+                self._chunks, output_signature=signature, args=(shard,)
+            )
+            return chunks.unbatch()
+
+        return stream
 
     def _chunks(self, number: int) -> Iterator[dict[str, np.ndarray]]:
         chunk: list[dict[str, bytes]] = []

@@ -28,6 +28,7 @@ class _Records(IndexedShards):
     keys: Mapping[str, str]  # of each payload entry
     in_graph: tuple[bool, ...]  # whether TensorFlow's reader can get through each shard
 
+    @tf.autograph.experimental.do_not_convert
     def stream(self, shard: tf.Tensor) -> tf.data.Dataset:
         def this(values: Any, dtype: tf.DType) -> tf.Tensor:
             return tf.gather(tf.constant(values, dtype), shard)
@@ -44,14 +45,16 @@ class _Records(IndexedShards):
             records = records.enumerate(start).map(self._blank_if_defect)
         samples = records.map(self._parse)
         if self.needs_python:
-            samples = samples.concatenate(IndexedShards.stream(self, shard).take(size - count))
+            samples = samples.concatenate(self._python_stream(shard).take(size - count))
         return samples
 
+    @tf.autograph.experimental.do_not_convert
     def _blank_if_defect(self, index: tf.Tensor, record: tf.Tensor) -> tf.Tensor:
         defects = tf.constant(np.array([*self.defects, self.size], np.int64))
         nearest = tf.gather(defects, tf.searchsorted(defects, tf.reshape(index, [1]))[0])
         return tf.where(tf.equal(nearest, index), b"", record)
 
+    @tf.autograph.experimental.do_not_convert
     def _parse(self, record: tf.Tensor) -> Sample:
         features = {key: tf.io.FixedLenFeature([], tf.string, b"") for key in self.keys.values()}
         parsed = tf.io.parse_single_example(record, features)

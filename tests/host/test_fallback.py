@@ -219,9 +219,9 @@ def test_truncated_files_are_refused(name, lenient, monkeypatch):
 @pytest.mark.parametrize("marker", [0x01, 0xC4, 0xD7, 0xD8, 0xD9, 0xDA, 0xE3, 0xFE])
 def test_stray_markers_are_refused(name, marker):
     data = FILES[name]
-    middle = data.index(b"\xff\xda") + 24
-    with pytest.raises(UnreadableImage):
-        decode(data[:middle] + bytes([0xFF, marker]) + data[middle:])
+    for at in (data.index(b"\xff\xda") + 24, len(data) - 90):
+        with pytest.raises(UnreadableImage):
+            decode(data[:at] + bytes([0xFF, marker]) + data[at:])
 
 
 @pytest.mark.parametrize("name", ["JPEG", "progressive", "restarts"])

@@ -55,7 +55,7 @@ def test_nested_entries_are_flattened_and_ragged_ones_named():
 
     with pytest.warns(PipelineWarning, match="meta/boxes"):
         source = dataset_source(tf.data.Dataset.range(2).map(element))
-    assert sorted(source.payload) == ["image", "index_field", "meta/id"]
+    assert sorted(source.payload) == ["image", "meta/id", "stored_index"]
     assert column(source, "meta/id") == [0, 1]
 
 

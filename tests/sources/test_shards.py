@@ -118,14 +118,14 @@ def test_progress_shows_only_on_a_terminal_and_only_for_a_scan(folder, capsys, m
 
 
 def test_buckets():
-    tf.io.gfile.makedirs("ram://shards")
     for numbers in ([0, 1], [1, 0]):  # this store keeps no times, so no index may be reused
+        tf.io.gfile.makedirs("ram://shards")
         write_records("ram://shards/a.tfrecord", records(numbers))
         with tf.io.gfile.GFile("ram://shards/a.tar", "wb") as file:
             file.write(tar_bytes(pairs(numbers)))
         assert survivors(tfrecord_source("ram://shards/*.tfrecord")) == numbers
         assert survivors(tar_source("ram://shards/a.tar")) == numbers
-    tf.io.gfile.rmtree("ram://shards")
+        tf.io.gfile.rmtree("ram://shards")
 
 
 def test_take_from_many_threads(folder):
@@ -160,3 +160,5 @@ def test_streams_interleave_wherever_they_are_traced(folder, kind, style):
             session.run(iterator.initializer)
             images = session.run(iterator.get_next()["image"])
     assert images.tolist() == expected
+    gc.collect()
+    assert next(iter(make()))["image"].numpy().tolist() == expected

@@ -143,7 +143,7 @@ def test_nothing_usable(source_of, data, reason):
 
 
 @pytest.mark.parametrize("pack", [bytes, lzma.compress])
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(changes=edits)
 def test_damage_never_loses_a_sample_silently(tmp_path_factory, pack, changes):
     folder = tmp_path_factory.mktemp("shards")

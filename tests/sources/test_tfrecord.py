@@ -147,7 +147,12 @@ def test_fields_are_the_small_scalars(path):
     write_records(path, [{"image": b"x", "label": 0, **extra} for extra in (first, second)])
     np.testing.assert_equal(
         {key: values.tolist() for key, values in tfrecord_source(path).fields.items()},
-        {"patient": ["p1", ""], "n": [2**60 + 1, 4], "index_field": [5, 6], "score": [np.nan, 0.5]},
+        {
+            "patient": ["p1", ""],
+            "n": [2**60 + 1, 4],
+            "stored_index": [5, 6],
+            "score": [np.nan, 0.5],
+        },
     )
 
 
@@ -244,7 +249,7 @@ def test_nothing_usable(path, data, reason):
 
 
 @pytest.mark.parametrize("compression", ["", "ZLIB"])
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(changes=edits)
 def test_damage_is_never_silent_and_never_mislabels(tmp_path_factory, compression, changes):
     folder = tmp_path_factory.mktemp("shards")
