@@ -12,6 +12,9 @@ from tensorflow.python.ops import control_flow_util
 
 T = TypeVar("T")
 
+# A new thread needs this where `disable_eager_execution` was called.
+eager_mode = context.eager_mode
+
 
 def inside_xla() -> bool:
     """Whether the code being traced will be compiled, as in a `jit_compile=True` step."""
@@ -30,7 +33,7 @@ def eagerly(work: Callable[[], T]) -> T:
         return work()
 
     def outside_every_scope() -> T:
-        with context.eager_mode():
+        with eager_mode():
             return work()
 
     # Graphs, strategies and device scopes are all thread-local.

@@ -1,0 +1,71 @@
+"""From samples to batches: the last one of an epoch, and an equal count for every shard."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from gpupipe.host import bridge
+from gpupipe.host.plan import Plan
+from gpupipe.sources.source import Sample
+
+# A batch's scalar entry: how many of the epoch's samples are used up, or END after the last.
+USED = "_used"
+END = -1
+
+
+def pad(plan: Plan, batch: Sample) -> Sample:
+    """Fill a short batch with rows of weight 0."""
+    count = tf.shape(batch["index"])[0]
+    weight = batch.get("weight", tf.ones([count]))
+    if weight.dtype == tf.string:
+        raise ValueError('remainder="pad" needs the name "weight", but a text field has it.')
+    padding = {"index": -1, "box_labels": -1, "mask": plan.stage.fill.mask_value}
+
+    def padded(name: str, value: tf.Tensor) -> tf.Tensor:
+        rows = tf.zeros([plan.batch_size - count, *value.shape[1:]], value.dtype)
+        if padding.get(name):
+            rows += tf.cast(padding[name], value.dtype)
+        return tf.ensure_shape(tf.concat([value, rows], 0), [plan.batch_size, *value.shape[1:]])
+
+    batch = batch | {"weight": tf.cast(weight, tf.float32)}
+    return {name: value if name == USED else padded(name, value) for name, value in batch.items()}
+
+
+def empty(batches: tf.data.Dataset, used: int) -> Sample:
+    specs = {name: spec for name, spec in batches.element_spec.items() if name != USED}
+    rows = {
+        name: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) for name, spec in specs.items()
+    }
+    return bridge.blank(rows) | {USED: tf.constant(used, tf.int64)}
+
+
+def with_end(batches: tf.data.Dataset) -> tf.data.Dataset:
+    return batches.concatenate(tf.data.Dataset.from_tensors(empty(batches, END)))
+
+
+def fillers(plan: Plan, batches: tf.data.Dataset) -> tf.data.Dataset:
+    """Batches with no samples, for a shard that would otherwise leave the others waiting."""
+    filler = empty(batches, 2**62)
+    return tf.data.Dataset.from_tensors(pad(plan, filler) if plan.remainder == "pad" else filler)
+
+
+def spread_last(plan: Plan, size: int, batches: tf.data.Dataset) -> tf.data.Dataset:
+    """Make two batches of the last, where a shard is one sample short of needing another."""
+    if plan.remainder != "keep" or plan.batch_size == 1:
+        return batches
+    share, half = plan.share(size), plan.batch_size // 2
+    if share != (plan.steps(size) - 1) * plan.batch_size:
+        return batches
+
+    def parts(batch: Sample) -> tf.data.Dataset:
+        count = tf.size(batch["index"], tf.int64)
+        splits = tf.equal(batch[USED], share) & tf.equal(count, plan.batch_size)
+        edges = tf.cond(splits, lambda: tf.stack([0, half, count]), lambda: tf.stack([0, count]))
+
+        def part(start: tf.Tensor, stop: tf.Tensor) -> Sample:
+            rows = {name: value[start:stop] for name, value in batch.items() if name != USED}
+            return rows | {USED: batch[USED] - (count - stop)}
+
+        return tf.data.Dataset.from_tensor_slices((edges[:-1], edges[1:])).map(part)
+
+    return batches.flat_map(parts)

@@ -1,0 +1,66 @@
+"""Getting Python's arrays and functions into a tf.data graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gpupipe import lanes
+from gpupipe.device.placement import HOST
+
+
+def constant(values: np.ndarray | tf.Tensor) -> tf.Tensor:
+    """A host tensor that functions capture by reference, and don't hold a copy of."""
+    if tf.is_tensor(values):
+        if not lanes.in_v1_graph():
+            return values
+        values = lanes.eagerly(values.numpy)  # type: ignore[union-attr]
+    elif values.dtype.kind == "O":
+        values = np.array([_as_bytes(text) for text in values], object)
+    with tf.init_scope(), tf.device(HOST):
+        return tf.constant(values)
+
+
+def _as_bytes(text: str | bytes) -> bytes:
+    return text if isinstance(text, bytes) else text.encode("utf-8", "surrogateescape")
+
+
+def call(
+    method: Callable[..., Any], inputs: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]
+) -> list[tf.Tensor]:
+    """Call a bound method from the graph, on NumPy values.
+
+    TensorFlow keeps such callbacks for ever, so this one doesn't keep its object (and maybe
+    gigabytes of pixels) alive. Whoever runs the graph must.
+    """
+    reference = weakref.WeakMethod(method)
+
+    def forward(*values: Any) -> Any:
+        alive = reference()
+        if alive is None:
+            raise StopIteration  # the loader is gone, and only its prefetching is left
+        return alive(*values)
+
+    results = tf.numpy_function(forward, inputs, [spec.dtype for spec in specs], stateful=False)
+    results = results if isinstance(results, list | tuple) else [results]
+    for result, spec in zip(results, specs, strict=True):
+        result.set_shape(spec.shape)
+    return list(results)
+
+
+def attempt(work: Callable[[Any], Any], value: Any, otherwise: Any) -> Any:
+    """`work(value)`, or `otherwise` if one of its ops fails.
+
+    Only a dataset can catch an error in a graph, which costs about a fifth of a JPEG's decoding.
+    """
+    tried = tf.data.Dataset.from_tensors(value).map(work).ignore_errors()
+    return tried.concatenate(tf.data.Dataset.from_tensors(otherwise)).take(1).get_single_element()
+
+
+def blank(specs: Any) -> Any:
+    """Zeros to match the specs, with nothing along the axes of unknown length."""
+    return tf.nest.map_structure(lambda s: tf.zeros([n or 0 for n in s.shape], s.dtype), specs)

@@ -1,0 +1,127 @@
+"""The host half as datasets, traced once however many epochs and settings they are made for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import astuple
+
+import tensorflow as tf
+
+from gpupipe import lanes, machine
+from gpupipe.device.placement import HOST
+from gpupipe.host import batching
+from gpupipe.host.batching import USED
+from gpupipe.host.epochs import EpochGraph
+from gpupipe.host.losses import Losses
+from gpupipe.host.plan import AUTOTUNE, Plan, Position, Speed
+from gpupipe.host.reading import Knobs
+from gpupipe.sources.source import Sample
+
+FOREVER = 2**62
+
+# A dataset in the user's hands can outlive its loader, and its graph calls back into these.
+_exported: set[EpochGraph] = set()
+
+
+class HostDatasets:
+    def __init__(self, plan: Plan, lost: Losses | None = None) -> None:
+        self.plan = plan
+        self.lost = lost or Losses(plan.source)
+        self._graph = EpochGraph(plan, self.lost)
+        self._traced: dict[tuple[bool, ...], Callable[[tf.Tensor], tf.data.Dataset]] = {}
+
+    def batch_spec(self, speed: Speed) -> dict[str, tf.TensorSpec]:
+        """The entries of a full batch. Tracing them also finds what is wrong with the plan."""
+        specs = self.marked(Position(), 0, speed, careful=False).element_spec
+        return {
+            name: tf.TensorSpec([self.plan.batch_size, *spec.shape[1:]], spec.dtype)
+            for name, spec in specs.items()
+            if name != USED
+        }
+
+    def marked(self, start: Position, stop: int, speed: Speed, careful: bool) -> tf.data.Dataset:
+        """Batches up to epoch `stop`, each with `USED`, and an empty one after each epoch."""
+        return self._dataset([*astuple(start), stop], speed, careful, plain=False)
+
+    def plain(
+        self, epoch: int | tf.Tensor, stop: int | tf.Tensor, speed: Speed, careful: bool
+    ) -> tf.data.Dataset:
+        """Just the batches, for other people's code."""
+        _exported.add(self._graph)
+        return self._dataset([epoch, 0, 0, stop], speed, careful, plain=True)
+
+    def _dataset(
+        self, span: list[int | tf.Tensor], speed: Speed, careful: bool, plain: bool
+    ) -> tf.data.Dataset:
+        variant = (speed.read_threads is not None, careful, plain)
+        build = functools.partial(_epochs, self._graph, self.plan, *variant)
+        # Autograph would only slow the tracing, and wrap our errors in its own.
+        build = tf.autograph.experimental.do_not_convert(build)
+        if not lanes.in_v1_graph():
+            if variant not in self._traced:
+                function, numbers = (
+                    tf.function(build, autograph=False),
+                    tf.TensorSpec([7], tf.int64),
+                )
+                self._traced[variant] = lanes.eagerly(
+                    lambda: function.get_concrete_function(numbers)
+                )
+            build = self._traced[variant]
+        knobs = [
+            speed.num_parallel_calls,
+            speed.read_threads or AUTOTUNE,
+            speed.shuffle_buffer or 1,
+        ]
+        with tf.device(HOST):
+            span = [tf.cast(tf.convert_to_tensor(n, dtype_hint=tf.int64), tf.int64) for n in span]
+            dataset = build(tf.stack([*span, *knobs]))
+            if speed.prefetch:
+                dataset = dataset.prefetch(speed.prefetch)
+            return dataset.with_options(_options(speed))
+
+
+def _epochs(
+    graph: EpochGraph, plan: Plan, apart: bool, careful: bool, plain: bool, numbers: tf.Tensor
+) -> tf.data.Dataset:
+    """One dataset for many epochs, so that prefetching runs on across their ends."""
+    first, step, start, stop, *knobs = tf.unstack(numbers)
+
+    def batches(epoch: tf.Tensor) -> tf.data.Dataset:
+        resumes = tf.cast(tf.equal(epoch, first), tf.int64)
+        dataset = graph.batches(
+            epoch, step * resumes, start * resumes, Knobs(*knobs), apart=apart, careful=careful
+        )
+        return (
+            dataset.map(functools.partial(_unmarked, plan)) if plain else batching.with_end(dataset)
+        )
+
+    with tf.device(HOST):
+        return tf.data.Dataset.range(first, stop).flat_map(batches)
+
+
+def _unmarked(plan: Plan, batch: Sample) -> Sample:
+    may_be_empty = plan.skips and plan.shard[1] > 1
+    full = plan.remainder == "pad" or (plan.remainder == "drop" and not may_be_empty)
+    return {
+        name: tf.ensure_shape(value, [plan.batch_size if full else None, *value.shape[1:]])
+        for name, value in batch.items()
+        if name != USED
+    }
+
+
+def _options(speed: Speed) -> tf.data.Options:
+    options = tf.data.Options()
+    options.deterministic = True
+    # Samples are already decoded side by side, so splitting one op only adds hand-offs.
+    options.threading.max_intra_op_parallelism = 1
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    if speed.ram_budget is not None:
+        options.autotune.ram_budget = speed.ram_budget
+    waiting = max(speed.read_threads or 0, 0)
+    if waiting or speed.num_parallel_calls > machine.cores():
+        # The shared pool has a thread for each core, and a slow read holds one.
+        options.threading.private_threadpool_size = waiting + max(
+            speed.num_parallel_calls, machine.cores()
+        )
+    return options

@@ -1,0 +1,129 @@
+"""A thread that takes batches from the host half and has the next ones ready on the device."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+
+import tensorflow as tf
+
+from gpupipe import lanes
+from gpupipe.errors import DataError
+from gpupipe.host.batching import END, USED
+from gpupipe.host.datasets import HostDatasets
+from gpupipe.host.losses import as_data_error
+from gpupipe.host.plan import Position, Speed
+from gpupipe.sources.source import Sample
+
+# A batch and the position after it. The end of an epoch has no batch.
+Delivery = tuple[Sample | None, Position]
+
+_running: dict[threading.Thread, Callable[[], None]] = {}
+
+
+def deliveries(host: HostDatasets, start: Position, stop: int, speed: Speed) -> Iterator[Delivery]:
+    """The batches from `start` up to epoch `stop`. Bad data raises `DataError`.
+
+    A graph that can catch a decoder's error is slower, so it takes over only after the first one.
+    """
+    for careful in (False, True):
+        try:
+            for batch in host.marked(start, stop, speed, careful):
+                used = int(batch.pop(USED))
+                if used == END:
+                    if start.step == 0:
+                        raise _nothing_left(host)
+                    start = Position(start.epoch + 1)
+                    yield None, start
+                else:
+                    start = Position(start.epoch, start.step + 1, used)
+                    yield batch, start
+            return
+        except tf.errors.OpError as error:
+            if (named := as_data_error(error, host.plan.source)) is not None:
+                raise named from None
+            if careful or host.plan.decode is None:
+                raise
+        except UnicodeDecodeError:  # TensorFlow's message quotes a file name that isn't UTF-8
+            if careful:
+                raise
+
+
+def _nothing_left(host: HostDatasets) -> DataError:
+    lost = host.lost.listed()
+    why = f" {len(lost)} were skipped, such as {lost[0].path}: {lost[0].reason}." if lost else ""
+    return DataError(host.plan.source.location, f"too few samples are left for one batch.{why}")
+
+
+class Feeder:
+    """Runs ahead of its consumer, also into the next epoch. It stops when closed or dropped."""
+
+    def __init__(
+        self,
+        host: HostDatasets,
+        start: Position,
+        stop: int,
+        speed: Speed,
+        prepare: Callable[[Sample], Sample],
+    ) -> None:
+        self.position = start
+        self._ready: queue.SimpleQueue[Delivery | BaseException] = queue.SimpleQueue()
+        ready, room, closed = (
+            self._ready,
+            threading.Semaphore(speed.device_prefetch),
+            threading.Event(),
+        )
+        self._room = room
+
+        # Neither function refers to `self`, so that dropping the feeder ends its thread.
+        def close() -> None:
+            closed.set()
+            room.release()
+
+        def feed() -> None:
+            try:
+                with (
+                    lanes.eager_mode(),
+                    contextlib.closing(
+                        deliveries(host, start, stop, speed)  # type: ignore[type-var]
+                    ) as stream,
+                ):
+                    for batch, position in stream:
+                        if batch is not None:
+                            room.acquire()
+                        if closed.is_set():
+                            break
+                        ready.put((None if batch is None else prepare(batch), position))
+            except BaseException as error:
+                ready.put(error)
+            finally:
+                _running.pop(threading.current_thread(), None)
+
+        self.close = weakref.finalize(self, close)
+        thread = threading.Thread(target=feed, name="gpupipe-feeder", daemon=True)
+        _running[thread] = close
+        thread.start()
+
+    def next(self) -> Sample | None:
+        """The next batch, or None at the end of an epoch."""
+        delivery = self._ready.get()
+        if isinstance(delivery, BaseException):
+            raise delivery
+        batch, self.position = delivery
+        if batch is not None:
+            self._room.release()
+        return batch
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is inside TensorFlow when Python shuts down aborts the process."""
+    running = _running.copy()
+    for close in running.values():
+        close()
+    for thread in running:
+        thread.join(timeout=10)

@@ -1,0 +1,159 @@
+"""Bringing one image, of any size and orientation, into the frame that `decode` asks for.
+
+Sizes and places are float32 `[y, x]`. The pixels are cut and resized as they are stored, and only
+the small result is turned upright.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from gpupipe.host.plan import Decode
+
+# What brings each EXIF orientation upright: transpose, then mirror y, then mirror x.
+_TURNS = np.array(
+    [[0, 0, 0], [0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 1, 0], [1, 0, 0], [1, 0, 1], [1, 1, 1], [1, 1, 0]],
+    bool,
+)  # fmt: skip
+
+
+class Cut(NamedTuple):
+    """The window of an image that is kept, all in the stored frame."""
+
+    pixels: tf.Tensor
+    frame: tf.Tensor
+    corner: tf.Tensor
+    extent: tf.Tensor
+    orientation: tf.Tensor
+
+
+def _swap(pair: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    """A size between the stored and the upright frame, either way."""
+    return tf.where(orientation > 4, tf.reverse(pair, [0]), pair)
+
+
+def window(
+    decode: Decode, frame: tf.Tensor, orientation: tf.Tensor, tries: tf.Tensor | None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The corner and extent to keep."""
+    if decode.crop:
+        corner, extent = decode.crop._window(tries, _swap(frame, orientation))
+        return _swap(corner, orientation), _swap(extent, orientation)
+    if decode.fit != "crop":
+        return tf.zeros([2]), frame
+    size = _swap(tf.constant(decode.size, tf.float32), orientation)
+    extent = tf.clip_by_value(tf.round(size * tf.reduce_min(frame / size)), 1.0, frame)
+    return tf.floor((frame - extent) / 2), extent
+
+
+def stored_size(decode: Decode, frame: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    """What the window is resized to, before it is turned and padded."""
+    size = _swap(tf.constant(decode.size, tf.float32), orientation)
+    if decode.fit != "pad":
+        return size
+    return tf.clip_by_value(tf.round(frame * tf.reduce_min(size / frame)), 1.0, size)
+
+
+def cut_from(
+    decode: Decode, pixels: tf.Tensor, orientation: tf.Tensor, tries: tf.Tensor | None
+) -> Cut:
+    frame = tf.cast(tf.shape(pixels)[:2], tf.float32)
+    corner, extent = window(decode, frame, orientation, tries)
+    if decode.fit not in ("stretch", "pad"):
+        (top, left), (rows, columns) = (tf.unstack(tf.cast(v, tf.int32)) for v in (corner, extent))
+        pixels = pixels[top : top + rows, left : left + columns]
+    return Cut(pixels, frame, corner, extent, orientation)
+
+
+def fit_image(decode: Decode, cut: Cut) -> tf.Tensor:
+    size = tf.cast(stored_size(decode, cut.frame, cut.orientation), tf.int32)
+    image = upright(_resize(cut.pixels, size, decode.antialias), cut.orientation)
+    return tf.reshape(_pad(decode, image, 0), [*decode.size, decode.channels])
+
+
+def _resize(pixels: tf.Tensor, size: tf.Tensor, antialias: bool) -> tf.Tensor:
+    shape, batch = tf.shape(pixels)[:2], tf.expand_dims(pixels, 0)
+
+    def rounded(values: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.squeeze(values, 0) + 0.5, pixels.dtype)
+
+    def sampled() -> tf.Tensor:
+        return rounded(tf.raw_ops.ResizeBilinear(images=batch, size=size, half_pixel_centers=True))
+
+    def filtered() -> tf.Tensor:
+        return rounded(tf.image.resize(batch, size, antialias=True))
+
+    # Beyond a factor of 2, plain bilinear sampling would leave pixels unread.
+    needs_filter = tf.reduce_any(shape > (size if antialias else 2 * size))
+    way = tf.cast(tf.reduce_any(tf.not_equal(shape, size)), tf.int32) + tf.cast(
+        needs_filter, tf.int32
+    )
+    return tf.switch_case(way, [lambda: pixels, sampled, filtered])
+
+
+def upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    def turned() -> tf.Tensor:
+        turn = tf.gather(_TURNS, orientation)
+        axes = tf.where(turn[0], [1, 0, 2], [0, 1, 2])
+        return tf.reverse(tf.transpose(pixels, axes), tf.where(turn[1:])[:, 0])
+
+    result = tf.cond(orientation > 1, turned, lambda: pixels)
+    result.set_shape([None, None, pixels.shape[2]])
+    return result
+
+
+def _margin(decode: Decode, inner: tf.Tensor) -> tf.Tensor:
+    return (tf.constant(decode.size, inner.dtype) - inner) // 2
+
+
+def _pad(decode: Decode, pixels: tf.Tensor, value: int) -> tf.Tensor:
+    if decode.fit != "pad":
+        return pixels
+    inner = tf.shape(pixels)[:2]
+    before = _margin(decode, inner)
+    margins = tf.concat([tf.stack([before, decode.size - inner - before], 1), [[0, 0]]], 0)
+    return tf.pad(pixels, margins, constant_values=tf.cast(value, pixels.dtype))
+
+
+def annotated_frame(decode: Decode, cut: Cut) -> tf.Tensor:
+    """The size of the frame in which masks and coordinates are given."""
+    return cut.frame if decode.annotated == "stored" else _swap(cut.frame, cut.orientation)
+
+
+def _upright_window(decode: Decode, cut: Cut) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The window's corner and extent in the upright image, and the size that it takes."""
+    size = stored_size(decode, cut.frame, cut.orientation)
+    frame, corner, extent, size = (
+        _swap(pair, cut.orientation) for pair in (cut.frame, cut.corner, cut.extent, size)
+    )
+    mirrored = tf.gather(_TURNS[:, 1:], cut.orientation)
+    return tf.where(mirrored, frame - corner - extent, corner), extent, size
+
+
+def fit_mask(decode: Decode, cut: Cut, mask: tf.Tensor, fill: int) -> tf.Tensor:
+    """The mask pixel under the centre of each result pixel. `mask` has channels."""
+    if decode.annotated == "stored":
+        mask = upright(mask, cut.orientation)
+    corner, extent, size = _upright_window(decode, cut)
+    for axis in (0, 1):
+        places = corner[axis] + (tf.range(size[axis]) + 0.5) * (extent[axis] / size[axis])
+        places = tf.clip_by_value(tf.cast(places + 2**-9, tf.int32), 0, tf.shape(mask)[axis] - 1)
+        mask = tf.gather(mask, places, axis=axis)
+    return tf.ensure_shape(_pad(decode, mask, fill), [*decode.size, mask.shape[2]])
+
+
+def fit_matrix(decode: Decode, cut: Cut) -> list[list[tf.Tensor]]:
+    """The rows of the matrix that takes annotated points `(x, y, 1)` into the result."""
+    corner, extent, size = _upright_window(decode, cut)
+    turn = tf.gather(_TURNS, cut.orientation if decode.annotated == "stored" else 1)
+    swapped, mirrored = tf.cast(turn[0], tf.float32), tf.cast(turn[1:], tf.float32)
+    scale = size / extent
+    slope = (1 - 2 * mirrored) * scale
+    shift = (mirrored * _swap(cut.frame, cut.orientation) - corner) * scale + _margin(decode, size)
+    return [
+        [slope[1:] * (1 - swapped), slope[1:] * swapped, shift[1:]],
+        [slope[:1] * swapped, slope[:1] * (1 - swapped), shift[:1]],
+    ]

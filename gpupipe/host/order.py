@@ -1,0 +1,88 @@
+"""Which samples an epoch visits, in what order, and with which keys."""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow as tf
+
+from gpupipe.draws import Draws, fold
+from gpupipe.host import bridge
+from gpupipe.host.plan import Plan
+from gpupipe.sources.source import Sample
+
+TRIES = "_tries"  # a sample's entry: the draws of its random crops
+
+# What a hash is for. Views use the numbers from 0 up.
+_ORDER, _CROP, _SHARDS, _BUFFER, _BALANCE = range(-1, -6, -1)
+
+
+def _ascending(keys: tf.Tensor) -> tf.Tensor:
+    return tf.math.top_k(tf.bitwise.invert(keys), tf.size(keys)).indices
+
+
+class Order:
+    """A pure function of the seed and the epoch. Its methods run while tracing."""
+
+    def __init__(self, plan: Plan, epoch: tf.Tensor) -> None:
+        self._plan = plan
+        self._epoch = epoch
+        self._key = fold(0, plan.seed, epoch)
+
+    def visits(self) -> Sample:
+        """The `index` and `key` of each sample that this shard visits, in order."""
+        plan = self._plan
+        assert plan.rows is not None
+        rows, repeats = self._balanced() if plan.groups else (bridge.constant(plan.rows), 0)
+        keys = self.keys(rows, repeats)
+        index, count = plan.shard
+        if plan.shuffle == "exact":
+            places = _ascending(fold(keys, _ORDER))[index::count]
+            return {"index": tf.gather(rows, places), "key": tf.gather(keys, places)}
+        return {"index": rows[index::count], "key": keys[index::count]}
+
+    def keys(self, indices: tf.Tensor, repeats: tf.Tensor | int = 0) -> tf.Tensor:
+        return fold(self._key, indices, repeats)
+
+    def with_crops(self, visits: Sample) -> Sample:
+        """Draw the crops for many samples at once, which one by one would slow the decoder."""
+        crop = self._plan.decode.crop if self._plan.decode else None
+        if crop is None:
+            return visits
+        keys = (fold(visits["key"], _CROP, view) for view in range(self._plan.crop_views))
+        return visits | {TRIES: tf.stack([crop._tries(Draws(key)) for key in keys], axis=1)}
+
+    def shards(self, count: int) -> tf.Tensor:
+        numbers = tf.range(count, dtype=tf.int64)
+        if self._plan.shuffle is None:
+            return numbers
+        return tf.gather(numbers, _ascending(fold(self._key, _SHARDS, numbers)))
+
+    def through_buffer(self, samples: tf.data.Dataset, size: tf.Tensor) -> tf.data.Dataset:
+        if self._plan.shuffle != "buffer":
+            return samples
+        # `Dataset.shuffle` would mix in `tf.random.set_seed`, and a resumed run could differ.
+        specs = tf.nest.flatten(samples.element_spec)
+        shuffled = tf.raw_ops.ShuffleDataset(
+            input_dataset=tf.data.experimental.to_variant(samples),
+            buffer_size=size,
+            seed=fold(self._key, _BUFFER, self._plan.shard[0]),
+            seed2=1,
+            reshuffle_each_iteration=False,
+            output_types=[spec.dtype for spec in specs],
+            output_shapes=[spec.shape for spec in specs],
+        )
+        return tf.data.experimental.from_variant(shuffled, samples.element_spec)
+
+    def _balanced(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Classes take turns, each going round its own samples in this epoch's random order."""
+        groups = self._plan.groups
+        sizes = np.array([len(group) for group in groups], np.int64)
+        members = bridge.constant(np.concatenate(groups))
+        owners = bridge.constant(np.repeat(np.arange(len(groups), dtype=np.int64), sizes))
+        noise = tf.bitwise.bitwise_and(fold(self._key, _BALANCE, members), 2**40 - 1)
+        members = tf.gather(members, _ascending(owners * 2**40 + noise))
+        draws = tf.range(self._plan.size, dtype=tf.int64)
+        group, turn = (draws + self._epoch) % len(groups), draws // len(groups)
+        size, start = tf.gather(sizes, group), tf.gather(np.cumsum(sizes) - sizes, group)
+        # A sample of several classes is drawn for each, and must differ each time.
+        return tf.gather(members, start + turn % size), turn // size * len(groups) + group

@@ -1,0 +1,359 @@
+"""The builder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any, Literal, NoReturn, get_args
+
+import numpy as np
+
+from gpupipe import arguments, settings
+from gpupipe.arguments import SizeLike
+from gpupipe.device.stage import Stage
+from gpupipe.device.targets import TargetRules
+from gpupipe.errors import DataError
+from gpupipe.host.plan import MAX_PIXELS, Decode
+from gpupipe.loader import Loader
+from gpupipe.recipe import Recipe, Selection
+from gpupipe.sources.selection import filter_rows, split_rows
+from gpupipe.sources.source import DatasetSource, LabelMode, Labels
+from gpupipe.transforms.base import Transform
+from gpupipe.transforms.crops import RandomResizedCrop
+
+# Stages run in one fixed order. These calls would suggest another if they came after those.
+_MUST_PRECEDE = {
+    "labels": ("map",),
+    "filter": ("map", "batch"),
+    "split": ("batch",),
+    "shuffle": ("batch",),
+    "decode": ("map",),
+    "cache": ("map", "augment"),
+    "map": ("batch", "augment"),
+}
+_ONLY_ONCE = ("shuffle", "decode", "cache", "batch", "shard")
+
+
+class Pipeline:
+    """A recipe for batches. Start with a `from_*` function, and end with `build`.
+
+    Every method returns a new pipeline. Whatever the order of the calls, the stages run as:
+    filter and split, shuffle and shard, decode, cache, map, batch, augment.
+    """
+
+    __slots__ = ("_calls", "_recipe")
+
+    def __init__(self, _recipe: Recipe, _calls: tuple[str, ...] = ()) -> None:
+        if not isinstance(_recipe, Recipe):
+            raise TypeError("Start a pipeline with gp.from_folder or another from_* function.")
+        self._recipe, self._calls = _recipe, _calls
+
+    def _after(self, call: str, **changes: Any) -> Pipeline:
+        if call in _ONLY_ONCE and call in self._calls:
+            raise ValueError(f"The pipeline already has a {call}(). Call it only once.")
+        for later in _MUST_PRECEDE.get(call, ()):
+            if later in self._calls:
+                raise ValueError(
+                    f"{call}() always runs before {later}(), so writing it after would mislead. "
+                    f"Move {call}() up."
+                )
+        return Pipeline(replace(self._recipe, **changes), (*self._calls, call))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("A Pipeline is only a recipe. Iterate pipeline.build() instead.")
+
+    def __repr__(self) -> str:
+        source = self._recipe.source
+        calls = "".join(f".{call}(…)" for call in self._calls)
+        return f"<Pipeline from_{source.kind}({source.location!r}){calls}>"
+
+    def labels(self, mode: LabelMode) -> Pipeline:
+        """Say what the labels are.
+
+        Args:
+            mode: `"int"` (int64 class numbers), `"one_hot"` or `"multi_hot"` (float32, a column
+                for each class), or `"float"` (float32 numbers to regress on).
+        """
+        return self._after("labels", label_mode=arguments.one_of("mode", mode, get_args(LabelMode)))
+
+    def filter(self, fn: Callable[[dict[str, Any]], Any]) -> Pipeline:
+        """Keep the samples for which `fn` is true, before any is read.
+
+        `fn` gets a dict of plain Python values: the fields, `index`, `path`, `label` and
+        `class_name`. With `from_dataset` it gets the element's tensors, as in `Dataset.filter`.
+        """
+        _require_function("filter", fn)
+        source = self._recipe.source
+        if isinstance(source, DatasetSource):
+            return self._after("filter", stream_filters=(*self._recipe.stream_filters, fn))
+        return self._select("filter", lambda labels, rows: filter_rows(source, labels, rows, fn))
+
+    def split(
+        self, fraction: float, seed: int = 0, group: str | None = None
+    ) -> tuple[Pipeline, Pipeline]:
+        """Two disjoint pipelines with the same mix of labels, the same on every run and machine.
+
+        Args:
+            fraction: The first one's share of the samples, between 0 and 1.
+            seed: Chooses another split. The seed of `build` has no effect on it.
+            group: A field, such as a patient's id, whose samples stay on one side.
+        """
+        source = self._require_table("split")
+
+        def side(number: int) -> Selection:
+            return lambda labels, rows: split_rows(source, labels, rows, fraction, seed, group)[
+                number
+            ]
+
+        return self._select("split", side(0)), self._select("split", side(1))
+
+    def _select(self, call: str, select: Selection) -> Pipeline:
+        recipe = self._recipe
+        try:
+            labels: Labels | None = recipe.source.labels(recipe.label_mode)
+        except (ValueError, DataError):
+            # `labels` may still be called. If it isn't, `build` raises this.
+            return self._after(call, selections=(*recipe.selections, select))
+        rows: np.ndarray = select(labels, recipe.selected(labels))
+        return self._after(call, rows=rows, selections=())
+
+    def _require_table(self, call: str) -> Any:
+        if isinstance(self._recipe.source, DatasetSource):
+            raise ValueError(
+                f"{call}() needs every label up front, and a dataset gives them only as it is read. "
+                "Do it in the dataset, or use a source of files, records or arrays."
+            )
+        return self._recipe.source
+
+    def shuffle(self, buffer: int | Literal["auto"] | None = None) -> Pipeline:
+        """Give each epoch its own order.
+
+        Args:
+            buffer: None for an exact permutation, or `"auto"` where the source can only stream.
+                A number of samples or `"auto"` reads in sequence through a buffer of encoded bytes.
+        """
+        if buffer is not None and buffer != "auto":
+            buffer = arguments.whole_number('shuffle\'s buffer, unless None or "auto",', buffer)
+        return self._after("shuffle", shuffle="exact" if buffer is None else buffer)
+
+    def balance(self) -> Pipeline:
+        """Draw every class equally often, in epochs as long as before.
+
+        A sample that comes several times in an epoch is augmented differently each time.
+        """
+        self._require_table("balance")
+        return self._after("balance", balance=True)
+
+    def repeat(self) -> Pipeline:
+        """Make one endless stream of epochs, for training by steps."""
+        return self._after("repeat", repeat=True)
+
+    def shard(self, index: int, count: int) -> Pipeline:
+        """Keep worker `index`'s part (from 0) of each epoch, among `count` workers with one seed.
+
+        The parts are disjoint, together complete, and take equally many steps.
+        """
+        count = arguments.whole_number("shard's count", count)
+        if (index := arguments.whole_number("shard's index", index, 0)) >= count:
+            raise ValueError(f"shard's index must be from 0 to {count - 1}, but got {index}.")
+        return self._after("shard", shard=(index, count))
+
+    def decode(
+        self,
+        size: SizeLike,
+        channels: int = 3,
+        dtype: str = "uint8",
+        fit: Literal["stretch", "crop", "pad"] | RandomResizedCrop = "stretch",
+        antialias: bool = False,
+        max_value: float | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        *,
+        max_pixels: int = MAX_PIXELS,
+        mask_values: Mapping[int, int] | None = None,
+        annotated: Literal["stored", "upright"] = "stored",
+    ) -> Pipeline:
+        """Decode each image on the host, turn it upright and bring it to one size.
+
+        Args:
+            size: `n` or `(height, width)`, in pixels.
+            channels: 1 (grey), 3 (RGB; alpha is dropped) or 4 (RGBA).
+            dtype: `"uint8"` or `"uint16"`: what crosses to the device.
+            fit: `"stretch"`, `"crop"` (the middle), `"pad"` (with black), or a
+                `RandomResizedCrop`, which is cut inside the JPEG decoder.
+            antialias: Filter every reduction as Pillow does, not only those beyond a factor of 2.
+            max_value: The stored value that counts as white, such as 4095 for 12-bit scans.
+            on_error: `"raise"` a `DataError` for a bad sample, or `"skip"` and count it.
+            max_pixels: Larger images are refused by their header.
+            mask_values: From a mask's stored values to class numbers, such as `{0: 0, 255: 1}`.
+            annotated: Whether masks, boxes and keypoints refer to the pixels as `"stored"`, or to
+                the image turned `"upright"` by its EXIF orientation.
+        """
+        decode = Decode.checked(
+            size=size,
+            channels=channels,
+            dtype=dtype,
+            fit=fit,
+            antialias=antialias,
+            max_value=max_value,
+            on_error=on_error,
+            max_pixels=max_pixels,
+            mask_values=mask_values,
+            annotated=annotated,
+        )
+        if mask_values is not None and "mask" not in self._recipe.source.payload:
+            raise ValueError("mask_values was given, but the source has no masks.")
+        return self._after("decode", decode=decode)
+
+    def map(self, fn: Callable[[dict[str, Any]], Mapping[str, Any]]) -> Pipeline:
+        """Run `fn` on each decoded sample's dict of tensors, on the host, as `Dataset.map` would.
+
+        It returns a dict with an `"image"`, and shapes that are the same for every sample.
+        """
+        _require_function("map", fn)
+        return self._after("map", maps=(*self._recipe.maps, fn))
+
+    def cache(self, where: str | os.PathLike[str] = "memory") -> Pipeline:
+        """Decode once, in `build`. Every epoch is still shuffled and augmented anew.
+
+        Args:
+            where: `"memory"`, `"device"`, or a local folder, which later runs reuse.
+        """
+        if not isinstance(where, str | os.PathLike):
+            raise TypeError(f'cache takes "memory", "device" or a folder, but got {where!r}.')
+        if where not in ("memory", "device"):
+            slip = isinstance(where, str) and where.lower() in _NOT_FOLDERS
+            if slip or "://" in os.fspath(where):
+                raise ValueError(
+                    f'cache takes "memory", "device" or a local folder such as "./cache", '
+                    f"but got {where!r}."
+                )
+            where = os.path.abspath(os.path.expanduser(where))
+        return self._after("cache", cache=where)
+
+    def batch(self, size: int, remainder: Literal["keep", "drop", "pad"] = "keep") -> Pipeline:
+        """Group `size` samples.
+
+        Args:
+            size: Samples in a batch, for this worker and all its replicas.
+            remainder: `"keep"` a shorter last batch, `"drop"` it, or `"pad"` it with rows whose
+                `weight` is 0 and whose `index` is -1.
+        """
+        return self._after(
+            "batch",
+            batch_size=arguments.whole_number("The batch size", size),
+            remainder=arguments.one_of("remainder", remainder, ("keep", "drop", "pad")),
+        )
+
+    def augment(
+        self,
+        *transforms: Transform,
+        fill: Literal["constant", "reflect", "edge"] = "constant",
+        fill_value: float | Sequence[float] = 0,
+        mask_fill: int = 0,
+        views: int = 1,
+        min_box_visibility: float = TargetRules.min_box_visibility,
+        keypoint_pairs: Iterable[Sequence[int]] = (),
+    ) -> Pipeline:
+        """Add transforms to the device stage. A second call appends.
+
+        Args:
+            *transforms: What to do, in order.
+            fill: What shows outside the image: a `"constant"`, its `"reflect"`ion, or its `"edge"`.
+            fill_value: That constant, from 0 to 1: one number, or one for each channel.
+            mask_fill: The same for masks, such as an ignore label.
+            views: How many independent augmentations of each sample. They lie one after another
+                along the batch, so `tf.split(batch["image"], views)` parts them.
+            min_box_visibility: A box with less than this share in view (0 to 1) becomes padding.
+            keypoint_pairs: The `(left, right)` keypoints that swap under a mirror.
+        """
+        added = Stage.checked(
+            transforms,
+            fill=fill,
+            fill_value=fill_value,
+            mask_fill=mask_fill,
+            views=views,
+            min_box_visibility=min_box_visibility,
+            keypoint_pairs=keypoint_pairs,
+        )
+        earlier = self._recipe.stage
+        stage = replace(
+            earlier,
+            transforms=earlier.transforms + added.transforms,
+            fill=_merge("fill", earlier.fill, added.fill),
+            rules=_merge("rule", earlier.rules, added.rules),
+            views=_agree("views", earlier.views, added.views, 1),
+        )
+        return self._after("augment", stage=stage)
+
+    def options(
+        self,
+        *,
+        prefetch: int | Literal["auto"] | None = None,
+        num_parallel_calls: int | Literal["auto"] | None = None,
+        engine: Literal["auto", "xla", "graph"] | None = None,
+        device: str | None = None,
+        ram_budget: int | str | None = None,
+        service: str | None = None,
+        device_prefetch: int | None = None,
+        read_threads: int | Literal["auto"] | None = None,
+    ) -> Pipeline:
+        """Speed settings. Those given here beat a tuned profile, which beats the defaults.
+
+        Args:
+            prefetch: Host batches kept ready, from 0.
+            num_parallel_calls: Samples decoded or mapped at once.
+            engine: `"xla"`, `"graph"`, or `"auto"` for the first that passes a trial run.
+            device: Where to augment, such as `"GPU:1"`. By default the first GPU, else the CPU.
+            ram_budget: Bytes, or text such as `"4GB"`, for buffers and a memory cache.
+            service: A tf.data service's address, such as `"grpc://host:5050"`, to decode on.
+            device_prefetch: Augmented batches kept ready on the device, from 1.
+            read_threads: Reads in flight, apart from decoding. Slow storage wants many.
+        """
+        given = {
+            "prefetch": prefetch,
+            "num_parallel_calls": num_parallel_calls,
+            "engine": engine,
+            "device": device,
+            "ram_budget": ram_budget,
+            "service": service,
+            "device_prefetch": device_prefetch,
+            "read_threads": read_threads,
+        }
+        return self._after(
+            "options", options={**self._recipe.options, **settings.check_settings(given)}
+        )
+
+    def build(self, seed: int = 0) -> Loader:
+        """Check all that can be checked, fill any cache, and return the `Loader`.
+
+        Args:
+            seed: Any integer. With the epoch, it decides the order and every draw.
+        """
+        return Loader(self._recipe, arguments.whole_number("seed", seed, -(2**63)))
+
+
+_NOT_FOLDERS = ("", "ram", "cpu", "gpu", "disk", "memory", "device")
+
+
+def _require_function(call: str, fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(f"{call} takes a function of a sample's dict, but got {fn!r}.")
+
+
+def _agree(name: str, earlier: Any, later: Any, default: Any) -> Any:
+    if default not in (earlier, later) and earlier != later:
+        raise ValueError(
+            f"All augment() calls share one {name}, but got {earlier!r} and {later!r}. Give it once."
+        )
+    return earlier if later == default else later
+
+
+def _merge(kind: str, earlier: Any, later: Any) -> Any:
+    values = {
+        f.name: _agree(
+            f"{kind} {f.name}", getattr(earlier, f.name), getattr(later, f.name), f.default
+        )
+        for f in fields(earlier)
+    }
+    return type(earlier)(**values)

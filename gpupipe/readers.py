@@ -1,0 +1,178 @@
+"""The `from_*` functions, which start a pipeline."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from gpupipe.pipeline import Pipeline
+from gpupipe.recipe import Recipe
+from gpupipe.sources.arrays import array_source
+from gpupipe.sources.coco import coco_source
+from gpupipe.sources.csv import csv_source
+from gpupipe.sources.dataset import dataset_source
+from gpupipe.sources.folder import folder_source
+from gpupipe.sources.tar import tar_source
+from gpupipe.sources.tfrecord import tfrecord_source
+from gpupipe.sources.voc import voc_source
+from gpupipe.sources.yolo import yolo_source
+
+Path = str | os.PathLike[str]
+
+
+def from_folder(
+    path: Path,
+    classes: Iterable[str] | None = None,
+    masks: Path | None = None,
+    mask_suffix: str = "",
+) -> Pipeline:
+    """Read a folder for each class, or one flat folder with no labels.
+
+    Args:
+        path: A local folder or a bucket. Classes and files are sorted by name, as text.
+        classes: The class folders in another order. `[]` reads every image with no labels.
+        masks: A folder of masks, matched to the images by stem.
+        mask_suffix: What a mask's stem has in addition, such as `"_mask"`.
+    """
+    return Pipeline(Recipe(folder_source(path, classes, masks, mask_suffix)))
+
+
+def from_csv(
+    path: Path,
+    image: str = "path",
+    label: str | Sequence[str] | None = "label",
+    root: Path | None = None,
+    mask: str | None = None,
+    classes: Iterable[Any] | None = None,
+    label_sep: str | None = None,
+) -> Pipeline:
+    """Read the images that a manifest lists. Its other columns come along as fields.
+
+    Args:
+        path: The manifest, with any common separator and encoding.
+        image: The column of image paths.
+        label: The column of labels, a list of columns, or None.
+        root: Where relative paths start. By default, at the manifest's folder.
+        mask: The column of mask paths.
+        classes: The class names, in the order of their numbers.
+        label_sep: What separates several classes in one cell.
+    """
+    return Pipeline(Recipe(csv_source(path, image, label, root, mask, classes, label_sep)))
+
+
+def from_arrays(
+    images: ArrayLike, labels: ArrayLike | None = None, **fields: ArrayLike
+) -> Pipeline:
+    """Read NumPy arrays or memory maps, which stay on the host. `decode` is optional.
+
+    Args:
+        images: `[samples, height, width]`, with or without channels: uint8, uint16, or floats
+            from 0 to 1. Or `[samples, features]`, which pass through unchanged.
+        labels: Class numbers, class names or floats, a row for each sample.
+        **fields: Further arrays, such as `mask`, `boxes`, `box_labels`, `keypoints` or `weight`.
+    """
+    return Pipeline(Recipe(array_source(images, labels, **fields)))
+
+
+def from_tfrecord(
+    pattern: Path | Iterable[Path],
+    image: str | None = None,
+    label: str | None = None,
+    *,
+    classes: Iterable[Any] | None = None,
+    mask: str | None = None,
+) -> Pipeline:
+    """Read shards of `tf.train.Example`, plain or compressed. Each is indexed once.
+
+    Args:
+        pattern: A file, a folder, a glob, a range such as `"train-{000..127}"`, or a list.
+        image: The key of the encoded image. The TFDS, ImageNet and Object Detection layouts need
+            no keys.
+        label: The key of the label.
+        classes: The class names, in the order of their numbers.
+        mask: The key of an encoded mask.
+    """
+    return Pipeline(Recipe(tfrecord_source(pattern, image, label, classes, mask)))
+
+
+def from_tar(
+    pattern: Path | Iterable[Path],
+    *,
+    image: str | None = None,
+    label: str | None = None,
+    classes: Iterable[Any] | None = None,
+    mask: str | None = None,
+) -> Pipeline:
+    """Read WebDataset shards, plain or compressed. Each is indexed once.
+
+    Args:
+        pattern: A file, a folder, a glob, a range such as `"train-{000..127}.tar"`, or a list.
+        image: The image's extension, such as `"left.jpg"`, where a sample has several.
+        label: The label's extension, or a key of the sample's `.json`. By default `"cls"`.
+        classes: The class names, in the order of their numbers.
+        mask: The extension of a mask.
+    """
+    return Pipeline(Recipe(tar_source(pattern, image, label, classes, mask)))
+
+
+def from_dataset(dataset: tf.data.Dataset, *, classes: Iterable[Any] | None = None) -> Pipeline:
+    """Read an unbatched `tf.data.Dataset`, such as one of TFDS.
+
+    Args:
+        dataset: Dicts with an `"image"`, or `(image, label)` pairs. Images are encoded or arrays.
+        classes: The class names, which one-hot labels, text labels and mixing need.
+    """
+    return Pipeline(Recipe(dataset_source(dataset, classes)))
+
+
+def from_coco(
+    annotations: Path,
+    images: Path,
+    *,
+    classes: Iterable[str] | None = None,
+    crowd: bool | None = None,
+) -> Pipeline:
+    """Read boxes, and any keypoints, from a COCO file.
+
+    Args:
+        annotations: The JSON file.
+        images: The folder that its file names are relative to.
+        classes: The category names, in the order of their numbers in `box_labels`.
+        crowd: Whether to keep crowd boxes. By default they are left out with a warning.
+    """
+    return Pipeline(Recipe(coco_source(annotations, images, classes=classes, crowd=crowd)))
+
+
+def from_voc(
+    root: Path,
+    *,
+    split: str | None = None,
+    classes: Iterable[str] | None = None,
+    difficult: bool | None = None,
+) -> Pipeline:
+    """Read boxes from Pascal VOC's XML files.
+
+    Args:
+        root: The folder that holds `Annotations` and `JPEGImages`.
+        split: The name of a list in `ImageSets/Main`, such as `"train"`. By default, all images.
+        classes: The class names, in the order of their numbers in `box_labels`.
+        difficult: False leaves out the boxes that are marked difficult.
+    """
+    return Pipeline(Recipe(voc_source(root, split=split, classes=classes, difficult=difficult)))
+
+
+def from_yolo(
+    root: Path, *, split: str | None = None, classes: Iterable[str] | None = None
+) -> Pipeline:
+    """Read boxes, and any keypoints, from YOLO's text files.
+
+    Args:
+        root: The data set's folder, or its YAML file.
+        split: Such as `"train"` or `"val"`. By default, all images.
+        classes: Names for the class numbers, where the data set has none.
+    """
+    return Pipeline(Recipe(yolo_source(root, split=split, classes=classes)))
