@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from gpupipe import arguments, lanes
 from gpupipe.device import placement
-from gpupipe.device.contract import check_batch
+from gpupipe.device.contract import as_tensor, check_batch, warn_of_aliasing
 from gpupipe.device.engines import ENGINES, Engine, choose_engine
 from gpupipe.device.stage import Stage
 from gpupipe.device.store import DeviceStore
@@ -32,6 +32,9 @@ class Augmenter:
 
     The other arguments are those of `Pipeline.augment`.
     """
+
+    # Keeps AutoGraph from rewriting the call. Its decorator would hide whose line a warning is for.
+    autograph_info__ = None
 
     def __init__(
         self,
@@ -88,6 +91,9 @@ class Augmenter:
         self._short_size: int | None = None
         self._store = store
         self._engine: Engine | None = None
+        self._inlined = False
+        self._frames: set[arguments.Size] = set()
+        self._draws = any(not step.is_fixed for step in stage.outline())
 
     def __call__(self, batch: Mapping[str, Any], seed: int | tf.Tensor | None = None) -> Batch:
         """Augment a batch, and pass along the entries that no transform touches.
@@ -100,23 +106,28 @@ class Augmenter:
         """
         if not isinstance(batch, Mapping):
             raise TypeError(
-                f'An Augmenter takes a dict such as {{"image": images}}, not {type(batch).__name__}.'
+                f'An Augmenter takes a dict like {{"image": images}}, not {type(batch).__name__}.'
             )
         with placement.scope(self._device):
             tensors = {
-                name: tf.convert_to_tensor(value) if name in self._inputs else value
+                name: as_tensor(name, value) if name in self._inputs else value
                 for name, value in batch.items()
             }
             if self._store is not None and ROW in tensors:
                 tensors |= self._store.gather(tensors.pop(ROW))
             if not check_batch(tensors, self._stage):
                 return {name: value for name, value in tensors.items() if name != "key"}
+            frame = tuple(tensors["image"].shape[-3:-1])
+            if frame not in self._frames:
+                warn_of_aliasing(self._stage, frame)
+                self._frames.add(frame)
             tensors["key"] = self._keys(tensors, seed)
             result = self._run(
                 {name: tensors.pop(name) for name in self._inputs if name in tensors}
             )
-            if (views := self._stage.views) > 1:
-                tensors = {name: tf.concat([value] * views, 0) for name, value in tensors.items()}
+            views = self._stage.views
+            if views > 1:
+                tensors = {name: _repeated(name, value, views) for name, value in tensors.items()}
             return result | tensors
 
     def __repr__(self) -> str:
@@ -124,6 +135,8 @@ class Augmenter:
 
     def explain(self) -> str:
         """Which engine runs the transforms, and why."""
+        if self._engine is None and self._inlined:
+            return 'engine "xla" (part of the caller\'s compiled step)'
         if self._engine is None:
             return f'engine "{self._wanted}", to be tried on the first batch'
         return f'engine "{self._engine.name}" ({self._engine.why})'
@@ -131,50 +144,69 @@ class Augmenter:
     def _keys(self, batch: Batch, seed: int | tf.Tensor | None) -> tf.Tensor:
         if seed is None and "key" in batch:
             return tf.cast(batch["key"], tf.int64)
-        if seed is None and any(not step.transform._is_fixed for step in self._stage.outline()):
+        if seed is None and self._draws:
             raise ValueError(
                 "The batch has no `key`, so the draws need a seed that changes with every step: "
                 "augmenter(batch, seed=step)."
             )
         if not tf.is_tensor(seed):
             seed = arguments.whole_number("seed", 0 if seed is None else seed, -(2**63))
+        seed = tf.convert_to_tensor(seed, dtype_hint=tf.int64)
+        if not seed.dtype.is_integer or seed.shape.num_elements() not in (1, None):
+            raise TypeError(f"seed must be one integer, but got {seed.shape} of {seed.dtype.name}.")
         identity = batch.get("key", batch.get("index"))
         if identity is None:
             identity = tf.range(tf.shape(batch["image"], out_type=tf.int64)[0])
-        return _sample_keys(
-            tf.cast(tf.convert_to_tensor(seed, dtype_hint=tf.int64), tf.int64), identity
-        )
+        hashed = _sample_keys if tf.executing_eagerly() else _sample_keys.python_function
+        return hashed(tf.reshape(tf.cast(seed, tf.int64), []), tf.cast(identity, tf.int64))
 
     def _run(self, batch: Batch) -> Batch:
         if lanes.inside_xla():
+            self._inlined = True
             return self._stage.run(batch, fused=True)
-        if self._engine is None:
-            specs = {name: tf.TensorSpec.from_tensor(value) for name, value in batch.items()}
-            self._engine = choose_engine(self._stage, self._wanted, specs, self._device)
+        if self._batch_size is None or not tf.executing_eagerly():
+            return self._run_on_engine(batch)
         count = batch["key"].shape[0]
-        if tf.executing_eagerly() and count < (self._batch_size or 0):
+        if "weight" in self._inputs and "weight" not in batch:
+            # Padding needs a weight, and batches with and without one would be compiled apart.
+            result = self._run(batch | {"weight": tf.ones([count])})
+            return {name: value for name, value in result.items() if name != "weight"}
+        if count < self._batch_size:
             # Each size is a compile. The usual last batch gets one, and stray sizes are padded.
             self._short_size = self._short_size or count
             if count != self._short_size or count == 0:
-                return self._run_padded(batch, count)
+                return self._run_padded(batch, count, self._batch_size)
+        return self._run_on_engine(batch)
+
+    def _run_on_engine(self, batch: Batch) -> Batch:
+        if self._engine is None:
+            specs = {name: tf.TensorSpec.from_tensor(value) for name, value in batch.items()}
+            self._engine = choose_engine(self._stage, self._wanted, specs, self._device)
         return self._engine.run(batch)
 
-    def _run_padded(self, batch: Batch, count: int) -> Batch:
-        assert self._engine is not None and self._batch_size is not None
-        size, views = self._batch_size, self._stage.views
+    def _run_padded(self, batch: Batch, count: int, size: int) -> Batch:
         padded = {
             name: tf.concat([value, tf.zeros([size - count, *value.shape[1:]], value.dtype)], 0)
             for name, value in batch.items()
         }
-        if "weight" in self._inputs and "weight" not in padded:
-            padded["weight"] = tf.sequence_mask(count, size, tf.float32)
         return {
-            name: tf.concat([value[view * size :][:count] for view in range(views)], 0)
-            for name, value in self._engine.run(padded).items()
-            if name != "weight" or name in batch
+            name: tf.concat([value[view * size :][:count] for view in range(self._stage.views)], 0)
+            for name, value in self._run_on_engine(padded).items()
         }
 
 
-@tf.function(autograph=False, reduce_retracing=True)
+@tf.function(
+    input_signature=[tf.TensorSpec([], tf.int64), tf.TensorSpec([None], tf.int64)], autograph=False
+)
 def _sample_keys(seed: tf.Tensor, identity: tf.Tensor) -> tf.Tensor:
-    return fold(0, tf.reshape(seed, []), identity)
+    return fold(0, seed, identity)
+
+
+def _repeated(name: str, value: Any, views: int) -> tf.Tensor:
+    rows = value if isinstance(value, tf.RaggedTensor) else as_tensor(name, value)
+    if rows.shape.rank == 0:
+        raise ValueError(
+            f'views={views} repeats every entry of the batch, but "{name}" has no row for each '
+            "sample. Take it out of the batch."
+        )
+    return tf.concat([rows] * views, 0)

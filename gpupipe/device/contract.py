@@ -2,11 +2,34 @@
 
 from __future__ import annotations
 
+import itertools
+from typing import Any
+
+import numpy as np
 import tensorflow as tf
 
+from gpupipe import lanes
+from gpupipe.arguments import Size
+from gpupipe.device import placement
+from gpupipe.device.mapping import Mapping
 from gpupipe.device.stage import Stage
-from gpupipe.transforms.base import Batch
+from gpupipe.device.targets import TARGETS
+from gpupipe.draws import Draws, fold
+from gpupipe.errors import warn
+from gpupipe.transforms.base import Batch, unfold
 from gpupipe.transforms.output import Rescale
+
+_PROBES = 256  # samples that stand for "always"
+
+
+def as_tensor(name: str, value: Any) -> tf.Tensor:
+    try:
+        return tf.convert_to_tensor(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f'The batch\'s "{name}" must be one dense array, but got a {type(value).__name__} that '
+            "isn't. Give images one size, and pad boxes and keypoints to one count with zeros."
+        ) from error
 
 
 def check_batch(batch: Batch, stage: Stage) -> bool:
@@ -23,23 +46,48 @@ def check_batch(batch: Batch, stage: Stage) -> bool:
             "Transforms need images of shape [batch, height, width, channels] and type uint8, "
             f"uint16 or float, but got {image.shape} of {image.dtype.name}."
         )
-    if None in image.shape[1:]:
+    if not all(image.shape[1:].as_list()):
         raise ValueError(
-            f"The images' height, width and channels must be known, but got {image.shape}. "
-            "Fix them with tf.ensure_shape."
+            f"The images' height, width and channels must be known and above 0, but got "
+            f"{image.shape}. Fix unknown ones with tf.ensure_shape."
         )
+    if per_view and image.shape[1] != stage.views:
+        raise ValueError(
+            f"Images of {image.shape} must have views={stage.views} on their second axis."
+        )
+    _check_rows(batch, image.shape[:-3])
     _check_targets(batch, image.shape[:-1])
     _check_fill(stage, image.dtype)
     return True
 
 
+def _check_rows(batch: Batch, lead: tf.TensorShape) -> None:
+    """A single row would silently broadcast over the batch."""
+    for name in TARGETS:
+        shape = batch[name].shape if name in batch else None
+        if shape is not None and not (shape.rank and shape[: lead.rank].is_compatible_with(lead)):
+            raise ValueError(f"{name} must have a row for each of {lead} images, but got {shape}.")
+    for name in ("key", "index"):
+        given = as_tensor(name, batch[name]) if name in batch else None
+        if given is None:
+            continue
+        if not (given.dtype.is_integer and given.shape.is_compatible_with(lead[:1])):
+            raise ValueError(
+                f'"{name}" decides each sample\'s draws, so it must be an integer for each, '
+                f"but got {given.shape} of {given.dtype.name}. If it is something else, rename it."
+            )
+
+
 def _check_targets(batch: Batch, frame: tf.TensorShape) -> None:
     lead = frame.rank - 2
-    if "mask" in batch and not batch["mask"].shape[: lead + 2].is_compatible_with(frame):
-        raise ValueError(
-            f"The masks are {batch['mask'].shape}, but must match the images' {frame}, "
-            "with or without channels."
-        )
+    if "mask" in batch:
+        shape = batch["mask"].shape
+        known = shape.rank <= lead + 3 and all(shape[1:].as_list())
+        if not (known and shape[: lead + 2].is_compatible_with(frame)):
+            raise ValueError(
+                f"The masks are {shape}, but must match the images' {frame}, "
+                "with or without channels."
+            )
     layouts = {"boxes": ("x0, y0, x1, y1", 4, [2]), "keypoints": ("x, y, visible", 3, [2, 3])}
     for name, (columns, count, ranks) in layouts.items():
         shape = batch[name].shape if name in batch else None
@@ -47,9 +95,8 @@ def _check_targets(batch: Batch, frame: tf.TensorShape) -> None:
             raise ValueError(f"{name} must be [batch, count, {count}]: {columns}. Got {shape}.")
     if "boxes" in batch and "box_labels" in batch:
         labels = batch["box_labels"]
-        if labels.dtype.is_unsigned or not labels.shape.is_compatible_with(
-            batch["boxes"].shape[:-1]
-        ):
+        signed = labels.dtype.is_integer and not labels.dtype.is_unsigned
+        if not (signed and labels.shape.is_compatible_with(batch["boxes"].shape[:-1])):
             raise ValueError(
                 f"box_labels must be signed integers of shape {batch['boxes'].shape[:-1]}, with -1 "
                 f"for padding, but got {labels.shape} of {labels.dtype.name}."
@@ -65,3 +112,36 @@ def _check_fill(stage: Stage, dtype: tf.DType) -> None:
             f"fill_value is on the images' scale of 0 to 1, but got {value}. "
             f"Divide it by {dtype.max}."
         )
+
+
+def warn_of_aliasing(stage: Stage, frame: Size) -> None:
+    """Bilinear sampling reads two pixels each way, so shrinking by more skips some."""
+    shrink = lanes.eagerly(lambda: _least_shrink(stage, frame))
+    if shrink > 2.001:
+        warn(
+            f"These transforms always shrink the {frame[0]} × {frame[1]} images by {shrink:.1f} "
+            "times or more. The device's bilinear warp then skips pixels, which aliases. Shrink "
+            "on the host instead: decode() to a smaller size, at most twice the result's."
+        )
+
+
+def _least_shrink(stage: Stage, frame: Size) -> float:
+    """Of the warp that shrinks most, the source pixels that its mildest draw steps over."""
+    worst = 0.0
+    with tf.device(placement.HOST):
+        steps = unfold(stage.transforms, Draws(fold(0, tf.range(_PROBES, dtype=tf.int64))))
+        for moves, group in itertools.groupby(steps, lambda step: step.moves):
+            if not moves:
+                continue
+            mapping = Mapping(frame, frame)
+            for step in group:
+                mapping = mapping.then(step)
+            frame = mapping.size
+            if not mapping.exact:
+                x, y = np.float32([[[[0, 1, 0]]], [[[0, 0, 1]]]])
+                x, y = mapping.backward(
+                    tf.constant(x + frame[1] / 2), tf.constant(y + frame[0] / 2)
+                )
+                strides = np.hypot(x[..., 1:] - x[..., :1], y[..., 1:] - y[..., :1])
+                worst = max(worst, strides.max(axis=-1).min())
+    return worst

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
@@ -25,10 +26,10 @@ class Engine:
 
 def compile_stage(stage: Stage, engine: str) -> Callable[[Batch], Batch]:
     fused = engine == "xla"
-
-    def augment(batch: Batch) -> Batch:
-        return stage.run(batch, fused)
-
+    # TensorFlow counts traces by code object, and would warn that many stages are one function
+    # being retraced. A partial has no code object.
+    augment: Any = functools.partial(stage.run, fused=fused)
+    augment.__name__ = "augment"
     return tf.function(augment, jit_compile=fused, autograph=False)
 
 

@@ -14,7 +14,7 @@ from gpupipe.transforms.base import FieldTransform, GeometricTransform, Step, pe
 Points = tuple[tf.Tensor, tf.Tensor]
 Field = Callable[[tf.Tensor, tf.Tensor], Points]
 
-_INVERSION_ROUNDS = 12
+_INVERSION_ROUNDS, _INVERSION_STEP = 24, 0.75
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,16 @@ class Mapping:
         x = tf.reshape(tf.range(self.size[1], dtype=tf.float32), [1, 1, -1])
         if not self.fields:
             return self.pixel_matrix().apply(x, y)
-        x, y = self.matrices[-1].inverse().apply(x + 0.5, y + 0.5)
+        x, y = self.backward(x + 0.5, y + 0.5)
+        return x - 0.5, y - 0.5
+
+    def backward(self, x: tf.Tensor, y: tf.Tensor) -> Points:
+        """Where points of the result, float32 of rank 3, come from."""
+        x, y = self.matrices[-1].inverse().apply(x, y)
         for field, matrix in zip(self.fields[::-1], self.matrices[-2::-1], strict=True):
             dx, dy = field(x, y)
             x, y = matrix.inverse().apply(x + dx, y + dy)
-        return x - 0.5, y - 0.5
+        return x, y
 
     def forward(self, x: tf.Tensor, y: tf.Tensor) -> Points:
         """Where points of the source, of rank 3, go."""
@@ -104,8 +109,15 @@ def _only_for(field: Field, chosen: tf.Tensor | None) -> Field:
 
 def _invert(field: Field, x: tf.Tensor, y: tf.Tensor) -> Points:
     """The points that show `x, y`. This converges for any field that doesn't fold the image."""
-    u, v = x, y
-    for _ in range(_INVERSION_ROUNDS):
-        dx, dy = field(tf.cast(u, tf.float32), tf.cast(v, tf.float32))
-        u, v = x - tf.cast(dx, x.dtype), y - tf.cast(dy, y.dtype)
+
+    def closer(done: tf.Tensor, u: tf.Tensor, v: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        dx, dy = (tf.cast(d, x.dtype) for d in field(*(tf.cast(w, tf.float32) for w in (u, v))))
+        # Whole steps would overshoot for ever where the field stretches by more than 2.
+        u, v = u + (x - dx - u) * _INVERSION_STEP, v + (y - dy - v) * _INVERSION_STEP
+        u.set_shape(x.shape)
+        v.set_shape(y.shape)
+        return done + 1, u, v
+
+    # Written out round by round, XLA takes minutes to compile this.
+    _, u, v = tf.while_loop(lambda done, *_: done < _INVERSION_ROUNDS, closer, (0, x, y))
     return u, v

@@ -90,7 +90,12 @@ class Matrix:
         return functools.reduce(plus, terms)
 
     def inverse(self) -> Matrix:
-        scale = 1.0 / self.determinant()
+        determinant = self.determinant()
+        if is_number(determinant, 0):
+            raise ValueError(
+                "A transform's matrix() flattens the image to a line: its determinant is 0."
+            )
+        scale = 1.0 / determinant
         rows = range(2 if self.is_affine else 3)
         return Matrix.of([[times(self._cofactor(j, i), scale) for j in range(3)] for i in rows])
 

@@ -12,6 +12,9 @@ from gpupipe import lanes
 from gpupipe.device import placement
 from gpupipe.transforms.base import Batch
 
+# What a type's bits are cut to shape as. Reshaping int32 would take it to host memory.
+_CARRIERS = {tf.bool: tf.uint8, tf.int32: tf.uint32}
+
 
 class DeviceStore:
     """Arrays of `[samples, ...]`, uploaded once to each device that asks for them."""
@@ -30,13 +33,16 @@ class DeviceStore:
             raise ValueError(
                 'cache("device") would be baked into a TensorFlow 1 graph. Use cache("memory").'
             )
-        batch = {}
+        batch, count = {}, tf.shape(rows)[0]
         for name, words in self._local_copy().items():
             shape, dtype = self.specs[name].shape, self.specs[name].dtype
-            values = tf.bitcast(tf.gather(words, rows), tf.uint8 if dtype.is_bool else dtype)
-            values = tf.reshape(values, [-1, math.prod(values.shape[1:])])[:, : math.prod(shape)]
-            values = tf.cast(tf.reshape(values, [-1, *shape]), dtype)
-            batch[name] = tf.ensure_shape(values, [rows.shape[0], *shape])
+            values = tf.bitcast(tf.gather(words, rows), _CARRIERS.get(dtype, dtype))
+            values = tf.reshape(values, [count, math.prod(values.shape[1:])])
+            values = tf.reshape(values[:, : math.prod(shape)], [count, *shape])
+            if dtype in _CARRIERS:
+                values = tf.cast(values, dtype) if dtype.is_bool else tf.bitcast(values, dtype)
+            values.set_shape([rows.shape[0], *shape])
+            batch[name] = values
         return batch
 
     def _local_copy(self) -> Batch:

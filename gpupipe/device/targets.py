@@ -15,6 +15,9 @@ from gpupipe.transforms.base import Batch, per_sample
 COORDINATES = ("boxes", "box_labels", "keypoints")
 TARGETS = ("mask", *COORDINATES)
 
+# In pixels. Rounding must not push what lies on the frame's edge out of it, nor pull it in.
+_ROUNDING = 1e-2
+
 
 @dataclass(frozen=True)
 class TargetRules:
@@ -25,10 +28,11 @@ class TargetRules:
 def warp_mask(mask: tf.Tensor, mapping: Mapping, fill: Fill, fused: bool) -> tf.Tensor:
     """`[batch, height, width]`, with or without channels."""
     dtype = mask.dtype
-    if dtype.is_integer and not dtype.min <= fill.mask_value <= dtype.max:
+    least, most = (0, 1) if dtype.is_bool else (dtype.min, dtype.max)
+    if not dtype.is_floating and not least <= fill.mask_value <= most:
         raise ValueError(
             f"mask_fill={fill.mask_value} doesn't fit masks of type {dtype.name}. "
-            f"Choose a value from {dtype.min} to {dtype.max}."
+            f"Choose a value from {least} to {most}."
         )
     if not fused and dtype == tf.int32:
         # Even reshaping int32 would take it to host memory.
@@ -37,7 +41,9 @@ def warp_mask(mask: tf.Tensor, mapping: Mapping, fill: Fill, fused: bool) -> tf.
     x, y = mapping.source_pixels()
     moved = sampling.nearest(planes, x, y, fill.mode_for(mapping), [fill.mask_value], fused)
     moved = moved if mask.shape.rank == 4 else tf.squeeze(moved, -1)
-    return tf.ensure_shape(moved, [mask.shape[0], *mapping.size, *mask.shape[3:]])
+    # tf.ensure_shape is an op, and would take a bool mask to host memory.
+    moved.set_shape([mask.shape[0], *mapping.size, *mask.shape[3:]])
+    return moved
 
 
 def move_coordinates(batch: Batch, mapping: Mapping, rules: TargetRules) -> Batch:
@@ -67,15 +73,16 @@ def _move_boxes(boxes: tf.Tensor, mapping: Mapping, least: float) -> tuple[tf.Te
     # Straight edges stay straight under a matrix, so the corners are enough.
     ticks = np.linspace(0, 1, 9 if mapping.fields else 2)
     outline = [(u, v) for u in ticks for v in ticks if u in (0, 1) or v in (0, 1)]
-    across, down = np.array(outline, boxes.dtype.as_numpy_dtype).T
-    x, y = mapping.forward(x0 * (1 - across) + x1 * across, y0 * (1 - down) + y1 * down)
+    u, v = np.array(outline, boxes.dtype.as_numpy_dtype).T
+    x, y = mapping.forward(x0 * (1 - u) + x1 * u, y0 * (1 - v) + y1 * v)
     whole = [extreme(v, axis=-1) for extreme in (tf.reduce_min, tf.reduce_max) for v in (x, y)]
     limits = mapping.size[::-1] * 2
     seen = [tf.minimum(tf.maximum(v, 0), n) for v, n in zip(whole, limits, strict=True)]
-    whole_area, seen_area = ((b[2] - b[0]) * (b[3] - b[1]) for b in (whole, seen))
+    (width, height), (across, down) = ((b[2] - b[0], b[3] - b[1]) for b in (whole, seen))
+    enough = (across + _ROUNDING) * (down + _ROUNDING) >= least * width * height
     # A box with no area is padding, though a rotation would give a line some.
     real = tf.squeeze((x1 > x0) & (y1 > y0), -1)
-    return tf.stack(seen, axis=-1), real & (seen_area > 0) & (seen_area >= least * whole_area)
+    return tf.stack(seen, axis=-1), real & enough & (tf.minimum(across, down) > _ROUNDING)
 
 
 def _move_keypoints(
@@ -87,7 +94,7 @@ def _move_keypoints(
     x, y, visible = tf.unstack(points, axis=-1)
     x, y = mapping.forward(x, y)
     height, width = mapping.size
-    inside = (x >= 0) & (x <= width) & (y >= 0) & (y <= height)
+    inside = (tf.minimum(x, y) >= -_ROUNDING) & (tf.maximum(x - width, y - height) <= _ROUNDING)
     points = tf.stack([x, y, visible * tf.cast(inside, visible.dtype)], axis=-1)
     if pairs:
         mirrored = per_sample(tf.convert_to_tensor(mapping.handedness() < 0))
@@ -96,7 +103,11 @@ def _move_keypoints(
     return tf.squeeze(points, 1) if single else points
 
 
-def _partners(pairs: tuple[tuple[int, int], ...], count: int) -> np.ndarray:
+def _partners(pairs: tuple[tuple[int, int], ...], count: int | None) -> np.ndarray:
+    if count is None:
+        raise ValueError(
+            "keypoint_pairs needs a known number of keypoints. Fix it with tf.ensure_shape."
+        )
     if np.max(pairs) >= count:
         raise ValueError(f"keypoint_pairs names point {np.max(pairs)}, but there are only {count}.")
     partners = np.arange(count, dtype=np.int64)

@@ -40,7 +40,7 @@ def warp_image(image: tf.Tensor, mapping: Mapping, fill: Fill, fused: bool) -> t
     """Resample uint8, uint16 or float pixels to float32 from 0 to 1."""
     white, mode = white_of(image.dtype), fill.mode_for(mapping)
     value = [part * white for part in fill.value] if mode == "constant" else [0.0]
-    if not fused and not mapping.fields:
+    if not fused and _suits_projective_op(mapping, mode, value):
         pixels = _projective_op(tf.cast(image, tf.float32), mapping, mode, value)
     elif mapping.exact:
         image = tf.cast(image, tf.float32) if any(value) else image
@@ -48,6 +48,16 @@ def warp_image(image: tf.Tensor, mapping: Mapping, fill: Fill, fused: bool) -> t
     else:
         pixels = sampling.bilinear(image, *mapping.source_pixels(), mode, value, fused)
     return tf.ensure_shape(to_unit(pixels, white), [image.shape[0], *mapping.size, image.shape[3]])
+
+
+def _suits_projective_op(mapping: Mapping, mode: str, value: list[float]) -> bool:
+    if mapping.fields:
+        return False
+    if mode == "constant":
+        # A fill for each channel takes arithmetic on the pixels, which would round them.
+        return not mapping.exact or len(set(value)) == 1
+    # The op knows no horizon, and beyond one would show the wrong side of the image.
+    return mapping.matrices[0].is_affine
 
 
 def _projective_op(image: tf.Tensor, mapping: Mapping, mode: str, value: list[float]) -> tf.Tensor:

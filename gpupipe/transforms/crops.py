@@ -150,13 +150,15 @@ class RandomResizedCrop(_Reframe):
         """
         shapes, place = tf.split(tries, [_TRIES, 1], axis=-2)
         shapes = tf.floor(shapes * tf.sqrt(tf.reduce_prod(frame)) + 0.5)
-        fits = tf.reduce_all(shapes <= frame, axis=-1, keepdims=True)
+        fits = tf.reduce_all((shapes > 0) & (shapes <= frame), axis=-1, keepdims=True)
         turn = tf.where(fits, [[float(n)] for n in range(_TRIES)], float(_TRIES + 1))
         first = tf.reduce_min(turn, axis=-2, keepdims=True)
         found = tf.reduce_max(tf.where(tf.equal(turn, first), shapes, 0.0), axis=-2, keepdims=True)
-        # When no try fits, the window is the largest of an allowed shape.
+        # When no try fits, the window is the largest of an allowed shape, in the middle.
         swapped = tf.reverse(frame, [0]) * [1 / self.ratio[0], self.ratio[1]]
         extent = tf.where(first < _TRIES, found, tf.minimum(frame, tf.floor(swapped + 0.5)))
         extent = tf.where(place < 0, frame, tf.maximum(extent, 1.0))
-        corner = tf.floor(tf.maximum(place, 0.0) * (frame - extent + 1))
-        return tf.squeeze(tf.minimum(corner, frame - extent), -2), tf.squeeze(extent, -2)
+        slack = frame - extent
+        corner = tf.where(first < _TRIES, tf.floor(place * (slack + 1)), tf.floor(slack / 2))
+        corner = tf.minimum(tf.maximum(corner, 0.0), slack)
+        return tf.squeeze(corner, -2), tf.squeeze(extent, -2)
