@@ -104,13 +104,13 @@ class Feeder:
                 _running.pop(threading.current_thread(), None)
 
         self.close = weakref.finalize(self, close)
-        thread = threading.Thread(target=feed, name="gpupipe-feeder", daemon=True)
-        _running[thread] = close
-        thread.start()
+        self.thread = threading.Thread(target=feed, name="gpupipe-feeder", daemon=True)
+        _running[self.thread] = close
+        self.thread.start()
 
-    def next(self) -> Sample | None:
-        """The next batch, or None at the end of an epoch."""
-        delivery = self._ready.get()
+    def next(self, timeout: float | None = None) -> Sample | None:
+        """The next batch, or None at the end of an epoch. Raises `queue.Empty` after `timeout`."""
+        delivery = self._ready.get(timeout=timeout)
         if isinstance(delivery, BaseException):
             raise delivery
         batch, self.position = delivery
