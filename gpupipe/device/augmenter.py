@@ -151,14 +151,14 @@ class Augmenter:
             )
         if not tf.is_tensor(seed):
             seed = arguments.whole_number("seed", 0 if seed is None else seed, -(2**63))
-        seed = tf.convert_to_tensor(seed, dtype_hint=tf.int64)
-        if not seed.dtype.is_integer or seed.shape.num_elements() not in (1, None):
-            raise TypeError(f"seed must be one integer, but got {seed.shape} of {seed.dtype.name}.")
+        step = tf.convert_to_tensor(seed, dtype_hint=tf.int64)
+        if not step.dtype.is_integer or step.shape.num_elements() not in (1, None):
+            raise TypeError(f"seed must be one integer, but got {step.shape} of {step.dtype.name}.")
         identity = batch.get("key", batch.get("index"))
         if identity is None:
             identity = tf.range(tf.shape(batch["image"], out_type=tf.int64)[0])
         hashed = _sample_keys if tf.executing_eagerly() else _sample_keys.python_function
-        return hashed(tf.reshape(tf.cast(seed, tf.int64), []), tf.cast(identity, tf.int64))
+        return hashed(tf.reshape(tf.cast(step, tf.int64), []), tf.cast(identity, tf.int64))
 
     def _run(self, batch: Batch) -> Batch:
         if lanes.inside_xla():

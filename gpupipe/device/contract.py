@@ -138,7 +138,7 @@ def _least_shrink(stage: Stage, frame: Size) -> float:
                 mapping = mapping.then(step)
             frame = mapping.size
             if not mapping.exact:
-                x, y = np.float32([[[[0, 1, 0]]], [[[0, 0, 1]]]])
+                x, y = np.array([[[[0, 1, 0]]], [[[0, 0, 1]]]], np.float32)
                 x, y = mapping.backward(
                     tf.constant(x + frame[1] / 2), tf.constant(y + frame[0] / 2)
                 )

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from gpupipe.transforms.base import Rows
 
-Entry = float | tf.Tensor
+Entry: TypeAlias = float | tf.Tensor
 
 
 def is_number(entry: Entry, value: float) -> bool:

@@ -32,7 +32,7 @@ def bilinear(
     result = (tap(0) * west + tap(right) * east) * north
     result += (tap(down) * west + tap(down + right) * east) * south
     if fill == "constant" and any(value):
-        result += (1 - (west + east) * (north + south)) * np.float32(value)
+        result += (1 - (west + east) * (north + south)) * np.array(value, np.float32)
     return result
 
 

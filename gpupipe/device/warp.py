@@ -66,7 +66,7 @@ def _projective_op(image: tf.Tensor, mapping: Mapping, mode: str, value: list[fl
     zeros = tf.zeros(tf.shape(image)[:1], tf.float64)
     transforms = tf.stack([zeros + times(entry, 1.0 / last) for entry in entries], axis=1)
     # The op has one fill value for all channels.
-    offset = np.float32(value) if len(set(value)) > 1 else None
+    offset = np.array(value, np.float32) if len(set(value)) > 1 else None
     pixels = tf.raw_ops.ImageProjectiveTransformV3(
         images=image if offset is None else image - offset,
         transforms=tf.cast(transforms, tf.float32),

@@ -137,7 +137,8 @@ class RandomResizedCrop(_Reframe):
         window's place, or negative for the whole image.
         """
         area = draws.uniform(*self.scale, shape=[_TRIES, 1])
-        log_ratio = draws.uniform(*map(math.log, self.ratio), shape=[_TRIES, 1])
+        narrowest, widest = map(math.log, self.ratio)
+        log_ratio = draws.uniform(narrowest, widest, shape=[_TRIES, 1])
         place = draws.uniform(shape=[1, 2])
         if (chosen := self._chosen(draws)) is not None:
             place = tf.where(chosen[:, None, None], place, -1.0)
