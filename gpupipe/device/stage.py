@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from gpupipe.device.warp import FILLS, Fill, to_unit, warp_image, white_of
 from gpupipe.draws import Draws, fold
 from gpupipe.transforms import base
 from gpupipe.transforms.base import Batch, Step, Transform
+from gpupipe.transforms.fusion import computed_once
 from gpupipe.transforms.mixing import CutMix
 from gpupipe.transforms.output import Cast, Rescale
 
@@ -64,7 +65,7 @@ class Stage:
 
     def warps(self) -> int:
         """How many times pixels are moved: once, unless colour comes between geometry."""
-        return sum(moves for moves, _ in itertools.groupby(step.moves for step in self.outline()))
+        return sum(group[0].moves for group in _passes(self.outline()))
 
     def mixes(self) -> bool:
         """Whether samples are mixed, which makes their labels soft."""
@@ -96,14 +97,15 @@ class Stage:
         _check_order(steps)
         if not steps or not steps[0].moves:
             batch["image"] = to_unit(batch["image"], white_of(batch["image"].dtype))
-        for (moves, mixes), group in itertools.groupby(steps, lambda it: (it.moves, it.mixes)):
-            if moves:
+        for place, group in enumerate(_passes(steps)):
+            if place and not getattr(group[0].transform, "_pointwise", False):
+                batch["image"] = computed_once(batch["image"])
+            if group[0].moves:
                 batch |= self._warp(batch, group, fused)
-            elif mixes:
+            elif group[0].mixes:
                 batch |= self._mix(batch, group)
             else:
-                for step in group:
-                    batch["image"] = _recolor(batch["image"], step)
+                batch["image"] = _recolor(batch["image"], group[0])
         return batch
 
     def _mix(self, unmixed: Batch, steps: Iterable[Step]) -> Batch:
@@ -125,6 +127,13 @@ class Stage:
         if "mask" in batch:
             moved["mask"] = warp_mask(batch["mask"], mapping, self.fill, fused)
         return moved
+
+
+def _passes(steps: Sequence[Step]) -> Iterator[list[Step]]:
+    """Adjacent geometry is done together, and so is adjacent mixing. Colour goes step by step."""
+    for together, group in itertools.groupby(steps, lambda step: (step.moves, step.mixes)):
+        run = list(group)
+        yield from [run] if any(together) else ([step] for step in run)
 
 
 def _recolor(image: tf.Tensor, step: Step) -> tf.Tensor:

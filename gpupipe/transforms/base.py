@@ -81,6 +81,8 @@ class ColorTransform(Transform, abc.ABC):
 
     # Whether it is only right on pixels from 0 to 1, and so can't follow `Normalize`.
     _needs_unit_range: ClassVar[bool] = False
+    # Whether each result reads just the value that it replaces, and so fuses with earlier steps.
+    _pointwise: ClassVar[bool] = False
 
     @abc.abstractmethod
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:

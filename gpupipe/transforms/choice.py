@@ -44,7 +44,7 @@ class Group(_Composite):
 class OneOf(_Composite):
     """Apply one of `transforms`, chosen for each sample, with probability `p`.
 
-    `weights` has a number from 0 up for each, in proportion to its chance. By default all are equal.
+    `weights` has a number for each, in proportion to its chance. By default all are equal.
     """
 
     transforms: tuple[Transform, ...]

@@ -71,6 +71,8 @@ class Brightness(Enhance):
     `amount` is `x` for -x to x, or `(low, high)`, from -1 (black) up.
     """
 
+    _pointwise = True
+
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
         return clip(image * self._factor(draws))
 
@@ -126,7 +128,7 @@ class Hue(ColorTransform):
         reddish = red >= tf.maximum(green, blue)
         hue = tf.where(reddish, green - blue, others) / tf.maximum(chroma, 1e-12)
         hue += 6 * per_sample(draws.uniform(*span("amount", self.amount)))
-        away = hue - np.float32([0, 2, 4])
+        away = hue - [0.0, 2.0, 4.0]
         away = tf.abs(away - 6 * tf.floor(away * (1 / 6) + 0.5))
         return top - chroma * clip(away - 1)
 

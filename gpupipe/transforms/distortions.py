@@ -11,6 +11,7 @@ import tensorflow as tf
 from gpupipe.arguments import Size, number
 from gpupipe.draws import Draws
 from gpupipe.transforms.base import FieldTransform, GeometricTransform, Rows
+from gpupipe.transforms.fusion import computed_once
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ class Elastic(FieldTransform):
         cell, reach = self.spacing * min(size), self.amount * min(size)
         rows, columns = (math.ceil(side / cell) + 2 for side in size)
         # A grid in the same place for all would leave some lines always bent the least.
-        offsets = tf.unstack(draws.uniform(shape=[1, 1, 2]), axis=-1)
-        shifts = [draws.uniform(-reach, reach, shape=[rows * columns]) for _ in "xy"]
+        offsets = tf.unstack(computed_once(draws.uniform(shape=[1, 1, 2])), axis=-1)
+        shifts = [computed_once(draws.uniform(-reach, reach, [rows * columns])) for _ in "xy"]
         samples = tf.range(tf.shape(shifts[0], out_type=tf.int64)[0])
         starts = tf.reshape(samples * (rows * columns), [-1, 1, 1])
 
@@ -89,7 +90,7 @@ class Elastic(FieldTransform):
                 flat = tf.reshape(grid, [-1])
                 a, b, c, d = (tf.gather(flat, index + n) for n in (0, 1, columns, columns + 1))
                 top, bottom = a + (b - a) * across, c + (d - c) * across
-                return top + (bottom - top) * down
+                return computed_once(top + (bottom - top) * down)
 
             return between(shifts[0]), between(shifts[1])
 

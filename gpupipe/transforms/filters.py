@@ -13,6 +13,7 @@ from gpupipe.arguments import Range, numbers_of, one_of, pair, span
 from gpupipe.draws import Draws
 from gpupipe.transforms.base import ColorTransform, fixed_or_pair, per_channel, per_sample
 from gpupipe.transforms.color import Enhance, blend, clip
+from gpupipe.transforms.fusion import computed_once
 
 
 def smooth(image: tf.Tensor) -> tf.Tensor:
@@ -68,22 +69,34 @@ class GaussianBlur(ColorTransform):
         sigma = tf.maximum(draws.uniform(low, high), 1e-3)[:, None]
         bell = tf.exp(-0.5 * tf.square(np.arange(-radius, radius + 1, dtype=np.float32) / sigma))
         bell /= tf.reduce_sum(bell, axis=1, keepdims=True)
-        weights = [per_sample(weight) for weight in tf.unstack(bell[:, radius:], axis=1)]
-        return _filter_along(_filter_along(image, weights, 1), weights, 2)
+        weights = [per_sample(w, 3) for w in tf.unstack(computed_once(bell[:, radius:]), axis=1)]
+        padded = _mirrored(image, radius)
+        # With the channels folded into the rows, the innermost loop is long enough to vectorise.
+        rows, columns, channels = padded.shape[1:]
+        lines = tf.reshape(padded, [-1, rows, columns * channels])
+        lines = _filter_along(_filter_along(lines, weights, 1, 1), weights, 2, channels)
+        return tf.reshape(computed_once(lines), [-1, *image.shape[1:]])
 
 
-def _filter_along(image: tf.Tensor, weights: list[tf.Tensor], axis: int) -> tf.Tensor:
+def _mirrored(image: tf.Tensor, margin: int) -> tf.Tensor:
+    while margin:
+        step = min(margin, *image.shape[1:3])
+        image = tf.pad(image, [(0, 0), (step, step), (step, step), (0, 0)], "SYMMETRIC")
+        margin -= step
+    return image
+
+
+def _filter_along(lines: tf.Tensor, weights: list[tf.Tensor], axis: int, stride: int) -> tf.Tensor:
     """A symmetric filter with `weights` from its centre out. A convolution would round to TF32."""
-    radius, length = len(weights) - 1, image.shape[axis]
-    mirrored = np.pad(np.arange(length, dtype=np.int64), radius, "symmetric")
-    padded = tf.gather(image, mirrored, axis=axis)
+    lines, margin = computed_once(lines), (len(weights) - 1) * stride
 
     def shifted(by: int) -> tf.Tensor:
-        return padded[(slice(None),) * axis + (slice(radius + by, radius + by + length),)]
+        window = slice(margin + by * stride, lines.shape[axis] - margin + by * stride)
+        return lines[(slice(None),) * axis + (window,)]
 
     result = shifted(0) * weights[0]
-    for by in range(1, radius + 1):
-        result += (shifted(-by) + shifted(by)) * weights[by]
+    for by, weight in enumerate(weights[1:], 1):
+        result += (shifted(-by) + shifted(by)) * weight
     return result
 
 
@@ -96,6 +109,7 @@ class GaussianNoise(ColorTransform):
 
     sigma: Range = 0.05
     p: float = 1.0
+    _pointwise = True
     _needs_unit_range = True
 
     def __post_init__(self) -> None:
@@ -124,6 +138,7 @@ class Erase(ColorTransform):
     ratio: tuple[float, float] = (0.3, 3.3)
     value: float | Sequence[float] | str = 0.0
     p: float = 1.0
+    _pointwise = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -135,14 +150,14 @@ class Erase(ColorTransform):
             self._tidy("value", numbers_of)
 
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
-        height, width = frame = np.float32(image.shape[1:3])
+        height, width = frame = np.array(image.shape[1:3], np.float32)
         area = draws.uniform(*span("scale", self.scale)) * (height * width)
-        ratio = tf.exp(draws.uniform(*map(math.log, self.ratio)))
+        ratio = tf.exp(draws.uniform(math.log(self.ratio[0]), math.log(self.ratio[1])))
         wide = tf.minimum(tf.maximum(tf.sqrt(area * ratio), area / height), width)
         extent = tf.maximum(tf.floor(tf.stack([area / wide, wide], axis=1) + 0.5), 1.0)
         corner = tf.floor(draws.uniform(shape=[2]) * (frame - extent + 1))
         if isinstance(self.value, str):
             paint = draws.normal(image.shape[1:].as_list())
         else:
-            paint = np.float32(per_channel("Erase's value", numbers_of("value", self.value), image))
+            paint = per_channel("Erase's value", numbers_of("value", self.value), image)
         return tf.where(in_rectangle(image, corner, extent), paint, image)

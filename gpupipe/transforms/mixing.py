@@ -147,7 +147,7 @@ class CutMix(_Mix):
         self, batch: Batch, unmixed: Batch, partner: tf.Tensor, share: tf.Tensor, draws: Draws
     ) -> tuple[Batch, tf.Tensor]:
         image = batch["image"]
-        frame = np.float32(image.shape[1:3])
+        frame = np.array(image.shape[1:3], np.float32)
         centre, half = draws.uniform(shape=[2]) * frame, tf.sqrt(share)[:, None] * (frame / 2)
         corner = tf.maximum(tf.floor(centre - half + 0.5), 0.0)
         extent = tf.minimum(tf.floor(centre + half + 0.5), frame) - corner

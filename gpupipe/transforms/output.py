@@ -22,6 +22,7 @@ class Rescale(ColorTransform, abc.ABC):
     """A fixed `image * scale + offset`, after which pixels are no longer from 0 to 1."""
 
     _is_fixed = True
+    _pointwise = True
 
     @abc.abstractmethod
     def _scale_and_offset(self) -> tuple[np.ndarray, np.ndarray]:
@@ -84,6 +85,7 @@ class Cast(ColorTransform):
 
     dtype: Any
     _is_fixed = True
+    _pointwise = True
 
     def __post_init__(self) -> None:
         try:

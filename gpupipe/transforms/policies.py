@@ -20,6 +20,7 @@ from gpupipe.transforms.base import (
     Transform,
     per_sample,
 )
+from gpupipe.transforms.fusion import computed_once
 from gpupipe.transforms.geometry import about_centre
 
 OPS = (
@@ -92,23 +93,27 @@ class _Color(ColorTransform):
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
         choice, reach = self.choice, self.choice.reach
 
+        def for_pixels(values: tf.Tensor) -> tf.Tensor:
+            return per_sample(computed_once(values))
+
         def amount(op: str) -> tf.Tensor:
-            return per_sample(tf.cast(choice.amount(op, reach.enhance), tf.float32))
+            return for_pixels(tf.cast(choice.amount(op, reach.enhance), tf.float32))
 
         result = image * (1 + amount("Brightness"))
         result += (image - color.mean_grey(image)) * amount("Contrast")
         result += (image - filters.smooth(image)) * amount("Sharpness")
         if not color.is_grey(choice.policy, image):
             result += (image - color.luma(image)) * amount("Saturation")
-        level = per_sample(tf.abs(choice.strength))
+        level = tf.abs(choice.strength)
+        bits = 8 - tf.cast(tf.round(level * reach.bits), tf.int64)
         curves = {
-            "Posterize": tone.posterize(image, 8 - tf.cast(tf.round(level * reach.bits), tf.int64)),
-            "Solarize": tone.solarize(image, tf.cast(1 - level, tf.float32)),
+            "Posterize": tone.posterize(image, per_sample(bits)),
+            "Solarize": tone.solarize(image, for_pixels(tf.cast(1 - level, tf.float32))),
             "AutoContrast": tone.auto_contrast(image),
             "Equalize": tone.equalize(image),
         }
         for op, changed in curves.items():
-            result = tf.where(per_sample(choice.takes(op)), changed, result)
+            result = tf.where(for_pixels(choice.takes(op)), changed, result)
         return color.clip(result)
 
 

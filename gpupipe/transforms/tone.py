@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
+from gpupipe import lanes
 from gpupipe.arguments import Range, span, whole_number
 from gpupipe.draws import Draws
 from gpupipe.transforms.base import ColorTransform, PlainColorTransform, fixed_or_pair, per_sample
 from gpupipe.transforms.color import Enhance, clip
+from gpupipe.transforms.fusion import computed_once
 
 # Float error must not decide a tie, or the engines would pick different levels.
 _TIE = 2**-9
@@ -27,7 +29,7 @@ def solarize(image: tf.Tensor, threshold: tf.Tensor) -> tf.Tensor:
 
 def posterize(image: tf.Tensor, bits: tf.Tensor) -> tf.Tensor:
     """`bits` is int64."""
-    step = tf.cast(tf.bitwise.left_shift(np.int64(1), 8 - bits), tf.float32)
+    step = computed_once(tf.cast(tf.bitwise.left_shift(np.int64(1), 8 - bits), tf.float32))
     return tf.floor((_level(image) + 0.5) * (1 / step)) * step * (1 / 255)
 
 
@@ -42,17 +44,19 @@ def auto_contrast(image: tf.Tensor) -> tf.Tensor:
 
 
 def equalize(image: tf.Tensor) -> tf.Tensor:
-    channels = image.shape[-1]
-    tables = tf.shape(image, out_type=tf.int64)[0] * channels
+    # Unfused, a GPU keeps int32 in host memory.
+    dtype, channels = tf.int32 if lanes.inside_xla() else tf.int64, image.shape[-1]
+    tables = tf.shape(image, out_type=dtype)[0] * channels
     starts = tf.reshape(tf.range(tables) * 256, [-1, 1, 1, channels])
-    bins = starts + tf.cast(_level(image), tf.int64)
+    bins = starts + tf.cast(_level(image), dtype)
     counts = tf.math.unsorted_segment_sum(tf.ones_like(image), bins, tables * 256)
-    curve = _flattening_curve(tf.cast(tf.reshape(counts, [-1, 256]), tf.int64))
+    curves = _flattening_curve(tf.cast(tf.reshape(counts, [-1, 256]), tf.int64))
+    curves = computed_once(tf.reshape(curves, [-1]))
     # Pixels between two 8-bit levels stay between them, so deeper images keep their depth.
     place = clip(image) * 255
     below = tf.minimum(tf.floor(place), 254.0)
-    index = starts + tf.cast(below, tf.int64)
-    low, high = (tf.gather(tf.reshape(curve, [-1]), index + n) for n in (0, 1))
+    index = starts + tf.cast(below, dtype)
+    low, high = tf.gather(curves[:-1], index), tf.gather(curves[1:], index)
     return clip(low + (high - low) * (place - below))
 
 
@@ -72,6 +76,8 @@ class Gamma(Enhance):
     `amount` is `x` for -x to x, or `(low, high)`, above -1.
     """
 
+    _pointwise = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._tidy("amount", span, -0.99)
@@ -86,6 +92,7 @@ class Solarize(ColorTransform):
 
     threshold: Range = 0.5
     p: float = 1.0
+    _pointwise = True
     _needs_unit_range = True
 
     def __post_init__(self) -> None:
@@ -102,6 +109,7 @@ class Posterize(ColorTransform):
 
     bits: int | tuple[int, int] = 4
     p: float = 1.0
+    _pointwise = True
     _needs_unit_range = True
 
     def __post_init__(self) -> None:
