@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 Prepare = Callable[[Batch], Batch]
 
 
-class Loader:
+class Loader(state.Checkpointed):
     """Batches of a pipeline, augmented and on the device. Made by `Pipeline.build`.
 
     `for batch in loader` runs one epoch, and the next `for` the next, also after a `break`. A
@@ -137,8 +137,12 @@ class Loader:
         return dataset.apply(tf.data.experimental.assert_cardinality(len(self)))
 
     def state(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as small JSON-ready data."""
-        return state.encode(self._position, self._speed.shuffle_buffer, self._identity)
+        """The position after the last batch delivered, as small JSON-ready data.
+
+        Its `epoch` and `step` count from 0. On a service, it is the start of the current epoch.
+        """
+        position = state.resumable(self._plan, self._position)
+        return state.encode(position, self._speed.shuffle_buffer, self._identity)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Make the next `for` go on from a `state()`, with the rest of that epoch.
@@ -177,7 +181,11 @@ class Loader:
                 )
             self._speed = replace(self._speed, shuffle_buffer=buffer)
             self._origins["shuffle_buffer"] = "restored state"
-        self._position = self._next_start = position
+        self._position = self._next_start = state.resumable(self._plan, position)
+        if self._position != position:
+            warn(
+                f"A service has no fixed order to go on in, so epoch {position.epoch} starts over."
+            )
         self._waiting = None
 
     def _advance(self, prepare: Prepare) -> Iterator[Batch]:

@@ -42,7 +42,7 @@ class Pipeline:
     filter and split, shuffle and shard, decode, cache, map, batch, augment.
     """
 
-    __slots__ = ("_calls", "_recipe")
+    __slots__ = ("__weakref__", "_calls", "_recipe")
 
     def __init__(self, _recipe: Recipe, _calls: tuple[str, ...] = ()) -> None:
         if not isinstance(_recipe, Recipe):
@@ -121,7 +121,7 @@ class Pipeline:
     def _require_table(self, call: str) -> Any:
         if isinstance(self._recipe.source, DatasetSource):
             raise ValueError(
-                f"{call}() needs every label up front, and a dataset gives them only as it is read. "
+                f"{call}() needs every label up front, but a dataset gives them as it is read. "
                 "Do it in the dataset, or use a source of files, records or arrays."
             )
         return self._recipe.source
@@ -344,7 +344,7 @@ def _require_function(call: str, fn: Any) -> None:
 def _agree(name: str, earlier: Any, later: Any, default: Any) -> Any:
     if default not in (earlier, later) and earlier != later:
         raise ValueError(
-            f"All augment() calls share one {name}, but got {earlier!r} and {later!r}. Give it once."
+            f"All augment() calls share one {name}, but got {earlier!r} and {later!r}."
         )
     return earlier if later == default else later
 

@@ -2,15 +2,42 @@
 
 from __future__ import annotations
 
+import abc
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
+
+import tensorflow as tf
 
 from gpupipe import storage
 from gpupipe.host.plan import Plan, Position
 from gpupipe.recipe import Recipe
 
 FORMAT, VERSION = "gpupipe-loader-state", 1
+
+
+class Checkpointed(tf.train.experimental.PythonState):
+    """Lets `tf.train.Checkpoint` save `state()` and pass it back to `restore`."""
+
+    @abc.abstractmethod
+    def state(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def restore(self, state: Mapping[str, Any]) -> None: ...
+
+    def serialize(self) -> str:
+        """`state()` as JSON, for `tf.train.Checkpoint`."""
+        return json.dumps(self.state())
+
+    def deserialize(self, string_value: str | bytes) -> None:
+        """Restore what `serialize` gave, for `tf.train.Checkpoint`."""
+        self.restore(json.loads(string_value))
+
+
+def resumable(plan: Plan, position: Position) -> Position:
+    """A count of batches says nothing of which samples a service has delivered."""
+    return Position(position.epoch) if plan.service else position
 
 
 def identity(recipe: Recipe, plan: Plan) -> dict[str, str]:

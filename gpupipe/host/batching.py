@@ -49,13 +49,23 @@ def fillers(plan: Plan, batches: tf.data.Dataset) -> tf.data.Dataset:
     return tf.data.Dataset.from_tensors(pad(plan, filler) if plan.remainder == "pad" else filler)
 
 
+def _is_a_batch_short(plan: Plan, size: int) -> bool:
+    exact = plan.share(size) == (plan.steps(size) - 1) * plan.batch_size
+    return exact and plan.remainder == "keep" and plan.batch_size > 1
+
+
+def samples_before(plan: Plan, size: int, step: int) -> int:
+    """How many samples an epoch's first `step` batches hold, when none is skipped."""
+    if step > 0 and step == plan.steps(size) - 1 and _is_a_batch_short(plan, size):
+        return (step - 1) * plan.batch_size + plan.batch_size // 2
+    return step * plan.batch_size
+
+
 def spread_last(plan: Plan, size: int, batches: tf.data.Dataset) -> tf.data.Dataset:
     """Make two batches of the last, where a shard is one sample short of needing another."""
-    if plan.remainder != "keep" or plan.batch_size == 1:
+    if not _is_a_batch_short(plan, size):
         return batches
     share, half = plan.share(size), plan.batch_size // 2
-    if share != (plan.steps(size) - 1) * plan.batch_size:
-        return batches
 
     def parts(batch: Sample) -> tf.data.Dataset:
         count = tf.size(batch["index"], tf.int64)

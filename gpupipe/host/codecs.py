@@ -21,6 +21,7 @@ _REDUCING_GAP = 3.0
 _NEEDS_PYTHON = (
     "only whole JPEG and PNG files can be decoded on a tf.data service, and masks must be grey PNG"
 )
+_NOT_ON_WORKER = "it is empty, or a worker of the tf.data service can't read it under this path"
 _TEXT = tf.TensorSpec([], tf.string)
 
 
@@ -127,6 +128,8 @@ class Codecs:
             return fitting.cut_from(decode, tf.switch_case(way, ways), tf.constant(1), tries)
 
         possible = header.is_whole & (header.pixels <= decode.max_pixels) & ~png.has_exif(data)
+        if decode.channels == 4:
+            possible &= header.bits >= 8  # for fewer, TensorFlow adds an alpha that is not opaque
         return tf.cond(possible, whole, self._declined)
 
     def _python(
@@ -139,7 +142,7 @@ class Codecs:
         if self._has_python:
             return bridge.call(method, [data, index], [*specs, _TEXT])
         stand_ins = [tf.ones([n or 1 for n in spec.shape], spec.dtype) for spec in specs]
-        return [*stand_ins, tf.constant(_NEEDS_PYTHON)]
+        return [*stand_ins, tf.where(tf.equal(data, ""), _NOT_ON_WORKER, _NEEDS_PYTHON)]
 
     def _decode_image(self, data: bytes, index: int) -> tuple[np.ndarray, np.int32, bytes]:
         decode = self._decode

@@ -45,11 +45,17 @@ class HostDatasets:
         return self._dataset([*astuple(start), stop], speed, careful, plain=False)
 
     def plain(
-        self, epoch: int | tf.Tensor, stop: int | tf.Tensor, speed: Speed, careful: bool
+        self,
+        epoch: int | tf.Tensor,
+        stop: int | tf.Tensor,
+        speed: Speed,
+        careful: bool,
+        step: int | tf.Tensor = 0,
+        sample: int | tf.Tensor = 0,
     ) -> tf.data.Dataset:
-        """Just the batches, for other people's code."""
+        """Just the batches, for other people's code. The first epoch may begin part way."""
         _exported.add(self._graph)
-        return self._dataset([epoch, 0, 0, stop], speed, careful, plain=True)
+        return self._dataset([epoch, step, sample, stop], speed, careful, plain=True)
 
     def _dataset(
         self, span: list[int | tf.Tensor], speed: Speed, careful: bool, plain: bool

@@ -25,6 +25,7 @@ class EpochGraph:
         self._plan, self._lost = plan, lost
         self._reader = Reader(plan)
         self._decoder = Decoder(plan) if plan.decode else None
+        self._service = service.Service(plan) if plan.service else None
         self._counted_size = count_stream(plan) if plan.size is None and plan.shard[1] > 1 else None
 
     def batches(
@@ -64,17 +65,22 @@ class EpochGraph:
     def _prepare(
         self, samples: tf.data.Dataset, start: tf.Tensor, knobs: Knobs, careful: bool
     ) -> tf.data.Dataset:
+        work = functools.partial(self._decode_and_map, knobs, careful)
+        samples = self._service.run(samples, work) if self._service else work(samples)
+        if self._plan.skips:
+            samples = samples.enumerate(start + 1).filter(lambda _, s: self._lost.keep(s))
+            samples = samples.map(lambda used, s: _without(s, PROBLEM) | {USED: used})
+        return samples
+
+    def _decode_and_map(
+        self, knobs: Knobs, careful: bool, samples: tf.data.Dataset
+    ) -> tf.data.Dataset:
         plan = self._plan
         if self._decoder or PROBLEM in samples.element_spec:
             samples = samples.map(functools.partial(self._decode, careful), knobs.calls)
         for number, fn in enumerate(plan.maps):
             samples = samples.map(functools.partial(self._map, fn, number == 0), knobs.calls)
         _require_fixed_shapes(plan, samples.element_spec)
-        if plan.service is not None:
-            samples = service.distribute(samples, plan.service)
-        if plan.skips:
-            samples = samples.enumerate(start + 1).filter(lambda _, s: self._lost.keep(s))
-            samples = samples.map(lambda used, s: _without(s, PROBLEM) | {USED: used})
         return samples
 
     def _decode(self, careful: bool, sample: Sample) -> Sample:
@@ -102,6 +108,9 @@ class EpochGraph:
         traced = function.get_concrete_function(
             tf.nest.map_structure(tf.TensorSpec.from_tensor, views[0])
         )
+
+        if self._service:
+            service.check_map(traced.graph)
 
         def mapped() -> Sample:
             return join_views([traced(view) for view in views])
@@ -155,7 +164,7 @@ def _checked_map(result: Any) -> Sample:
     if not isinstance(result, Mapping) or "image" not in result:
         got = f"the keys {sorted(result)}" if isinstance(result, Mapping) else type(result).__name__
         raise TypeError(
-            f"map's function must return the sample's dict, with its \"image\", but returned {got}. "
+            f"map's function must return the sample's dict, with its image, but returned {got}. "
             'Write, for example: lambda s: {**s, "image": ...}'
         )
     return {name: tf.convert_to_tensor(value) for name, value in result.items()}

@@ -17,6 +17,7 @@ from gpupipe.host.batching import END, USED
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.losses import as_data_error
 from gpupipe.host.plan import Position, Speed
+from gpupipe.host.service import as_connection_error
 from gpupipe.sources.source import Sample
 
 # A batch and the position after it. The end of an epoch has no batch.
@@ -30,7 +31,8 @@ def deliveries(host: HostDatasets, start: Position, stop: int, speed: Speed) -> 
 
     A graph that can catch a decoder's error is slower, so it takes over only after the first one.
     """
-    for careful in (False, True):
+    # A service has no fixed order in which to take over.
+    for careful in (True,) if host.plan.service else (False, True):
         try:
             for batch in host.marked(start, stop, speed, careful):
                 used = int(batch.pop(USED))
@@ -46,6 +48,8 @@ def deliveries(host: HostDatasets, start: Position, stop: int, speed: Speed) -> 
         except tf.errors.OpError as error:
             if (named := as_data_error(error, host.plan.source)) is not None:
                 raise named from None
+            if (unreachable := as_connection_error(error)) is not None:
+                raise unreachable from None
             if careful or host.plan.decode is None:
                 raise
         except UnicodeDecodeError:  # TensorFlow's message quotes a file name that isn't UTF-8
