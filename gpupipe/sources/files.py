@@ -23,7 +23,7 @@ def pack(names: Iterable[str]) -> bytes:
 
 
 class PathList:
-    """Paths that share a prefix, in one buffer: Python strings would take several times the room."""
+    """Paths that share a prefix, in one buffer: Python strings take several times the room."""
 
     def __init__(self, folder: str, packed: bytes) -> None:
         """`folder` is empty where the names are whole paths."""
