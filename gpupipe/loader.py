@@ -188,6 +188,19 @@ class Loader(state.Checkpointed):
             )
         self._waiting = None
 
+    def _sharded(self, index: int, count: int) -> Loader:
+        """As if built with `shard(index, count)`, but sharing this loader's cache and engine."""
+        other = object.__new__(Loader)
+        vars(other).update({k: v for k, v in vars(self).items() if k != "_identity"})
+        other._recipe = replace(self._recipe, shard=(index, count))
+        other._uncached_plan = other._recipe.plan(self._plan.seed)
+        other._plan = replace(self._plan, shard=(index, count))
+        if other._plan.service is not None:
+            service.check(other._plan)
+        other._host, other._waiting = HostDatasets(other._plan, self._lost), None
+        other._position = other._next_start = Position(self._next_start.epoch)
+        return other
+
     def _advance(self, prepare: Prepare) -> Iterator[Batch]:
         """The next epoch, or with `repeat()` all that follow, each batch passed to `prepare`."""
         _require_eager()
