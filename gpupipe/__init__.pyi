@@ -13,6 +13,11 @@ from .readers import from_tar as from_tar
 from .readers import from_tfrecord as from_tfrecord
 from .readers import from_voc as from_voc
 from .readers import from_yolo as from_yolo
+from .training.fitting import fit as fit
+from .training.inference import evaluate as evaluate
+from .training.inference import predict as predict
+from .training.layer import AugmentLayer as AugmentLayer
+from .training.monitor import InputMonitor as InputMonitor
 from .transforms.base import ColorTransform as ColorTransform
 from .transforms.base import GeometricTransform as GeometricTransform
 from .transforms.choice import Group as Group

@@ -39,14 +39,14 @@ class Loader(state.Checkpointed):
     source's fields that there are.
     """
 
-    def __init__(self, recipe: Recipe, seed: int) -> None:
+    def __init__(self, recipe: Recipe, seed: int, use_profile: bool = True) -> None:
         self._recipe = recipe
         plan = recipe.plan(seed)
         if plan.service is not None:
             service.check(plan)
         probe.check_float_range(plan)
         warn_if_numbered_differently(plan.source, plan.labels)
-        self._profile = profile.find(recipe)
+        self._profile = profile.find(recipe) if use_profile else None
         given = dict(recipe.options)
         if isinstance(recipe.shuffle, int):
             given["shuffle_buffer"] = recipe.shuffle

@@ -1,4 +1,4 @@
-"""The samples of a preview: a few originals, and the same ones as several epochs would show them."""
+"""The samples of a preview: a few originals, and the same ones as several epochs show them."""
 
 from __future__ import annotations
 

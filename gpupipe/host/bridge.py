@@ -34,7 +34,7 @@ def call(
 ) -> list[tf.Tensor]:
     """Call a bound method from the graph, on NumPy values.
 
-    TensorFlow keeps such callbacks for ever, so this one doesn't keep its object (and maybe
+    Older TensorFlow keeps such callbacks for ever, so this one doesn't keep its object (and maybe
     gigabytes of pixels) alive. Whoever runs the graph must.
     """
     reference = weakref.WeakMethod(method)

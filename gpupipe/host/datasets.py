@@ -21,7 +21,7 @@ from gpupipe.sources.source import Sample
 FOREVER = 2**62
 
 # A dataset in the user's hands can outlive its loader, and its graph calls back into these.
-_exported: set[EpochGraph] = set()
+_exported: set[HostDatasets] = set()
 
 
 class HostDatasets:
@@ -54,7 +54,7 @@ class HostDatasets:
         sample: int | tf.Tensor = 0,
     ) -> tf.data.Dataset:
         """Just the batches, for other people's code. The first epoch may begin part way."""
-        _exported.add(self._graph)
+        _exported.add(self)
         return self._dataset([epoch, step, sample, stop], speed, careful, plain=True)
 
     def _dataset(

@@ -14,10 +14,7 @@ import tensorflow as tf
 from gpupipe.host.plan import Decode
 
 # What brings each EXIF orientation upright: transpose, then mirror y, then mirror x.
-_TURNS = np.array(
-    [[0, 0, 0], [0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 1, 0], [1, 0, 0], [1, 0, 1], [1, 1, 1], [1, 1, 0]],
-    bool,
-)  # fmt: skip
+_TURNS = np.array([[n > 4, n in (3, 4, 7, 8), n in (2, 3, 6, 7)] for n in range(9)])
 
 
 class Cut(NamedTuple):

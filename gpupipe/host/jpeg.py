@@ -99,8 +99,8 @@ def decode_window(
     def cut(reduction: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         start, size = corner, extent
         if reduction > 1:
-            start = tf.floor(corner / reduction)
-            size = tf.minimum(tf.round(extent / reduction), tf.math.ceil(frame / reduction) - start)
+            size = tf.round(extent / reduction)
+            start = tf.minimum(tf.round(corner / reduction), tf.math.ceil(frame / reduction) - size)
         pixels = tf.raw_ops.DecodeAndCropJpeg(
             contents=data,
             crop_window=tf.cast(tf.concat([start, size], 0), tf.int32),

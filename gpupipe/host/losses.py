@@ -54,6 +54,7 @@ class Losses:
 
 def refuse(index: tf.Tensor, name: tf.Tensor | str, problem: tf.Tensor) -> tf.Operation:
     """An op that fails if there is a problem, with a message that `as_data_error` can read."""
+    name = tf.strings.unicode_transcode(name, "UTF-8", "UTF-8")  # Python must be able to read it
     report = ["bad sample", index, name, "because", problem, "."]
     return tf.raw_ops.Assert(condition=tf.equal(problem, ""), data=report)
 

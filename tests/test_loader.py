@@ -1,0 +1,157 @@
+import gc
+import itertools
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import gpupipe as gp
+from tests.pictures import encode, graph_nodes, joined, numbered, photo, write
+
+IMAGES, LABELS = numbered(10)
+SHUFFLED = gp.from_arrays(IMAGES, LABELS).shuffle()
+
+
+def order(batches):
+    return joined(batches)["index"].tolist()
+
+
+def feeders():
+    return {thread for thread in threading.enumerate() if thread.name == "gpupipe-feeder"}
+
+
+def test_the_opening_example_runs_on_real_photographs(real_data):
+    train, _ = gp.from_folder(real_data / "flowers").split(0.8)
+    train = train.shuffle().decode(224, fit=gp.RandomResizedCrop()).batch(64)
+    loader = train.augment(gp.FlipLeftRight(), gp.Rotate(15), gp.Normalize()).build(seed=0)
+    batch = joined(loader)
+    assert batch["image"].shape == (320, 224, 224, 3) and batch["image"].dtype == np.float32
+    assert abs(batch["image"].mean()) < 0.6 and 0.8 < batch["image"].std() < 1.6
+    assert np.bincount(batch["label"]).tolist() == [64] * 5
+    np.testing.assert_array_equal(batch["label"], batch["index"] // 80)
+    assert loader.classes[0] == "daisy" and len(loader) == 5
+    assert 'engine "xla"' in loader.explain()
+
+
+def test_each_for_is_the_next_epoch_also_after_a_break():
+    loader = SHUFFLED.batch(4).build()
+    expected = [order(loader.epoch(n)) for n in range(4)]
+    assert order(loader) == expected[0]
+    assert order(itertools.islice(loader, 1)) == expected[1][:4]
+    assert order(loader) == expected[2]
+    assert order(loader) == expected[3] != expected[2]
+
+
+def test_repeat_runs_the_epochs_together():
+    loader = SHUFFLED.repeat().batch(4).build()
+    expected = [index for n in range(3) for index in order(loader.epoch(n))]
+    assert order(itertools.islice(loader, 9)) == expected == order(loader.host_dataset().take(9))
+    with pytest.raises(TypeError, match="endless"):
+        len(loader)
+
+
+@pytest.mark.parametrize("by_sample", [False, True])
+@pytest.mark.parametrize(
+    ("remainder", "sizes"), [("keep", [4, 4, 2]), ("drop", [4, 4]), ("pad", [4, 4, 4])]
+)
+def test_remainders(remainder, sizes, by_sample):
+    pipeline = SHUFFLED.map(lambda sample: sample) if by_sample else SHUFFLED
+    loader = pipeline.batch(4, remainder).build()
+    batches = list(loader)
+    assert [len(batch["image"]) for batch in batches] == sizes
+    assert len(loader) == len(loader.host_dataset()) == len(sizes)
+    assert loader.host_dataset().element_spec["image"].shape[0] == (
+        None if remainder == "keep" else 4
+    )
+    if remainder == "pad":
+        assert batches[-1]["weight"].numpy().tolist() == [1, 1, 0, 0]
+        assert order(batches)[-2:] == [-1, -1]
+
+
+def test_the_two_halves_make_the_whole():
+    loader = SHUFFLED.batch(5).augment(gp.Brightness(0.5)).build()
+    halves = joined(map(tf.function(loader.augmenter), loader.host_dataset(2)))
+    np.testing.assert_equal(halves, joined(loader.epoch(2)))
+
+
+def test_at_most_two_shapes_are_compiled():
+    loader = SHUFFLED.batch(4).augment(gp.FlipLeftRight()).build()
+    for _ in range(5):
+        list(loader)
+    assert loader.augmenter._engine.run.experimental_get_tracing_count() <= 2
+
+
+def test_arrays_are_not_baked_into_the_graph():
+    images = np.random.default_rng(0).integers(0, 256, (50, 100, 100, 3), np.uint8)
+    dataset = gp.from_arrays(images).shuffle().batch(4).build().host_dataset()
+    assert sum(node.ByteSize() for node in graph_nodes(dataset)) < images.nbytes / 20
+
+
+def test_decoding_is_on_the_host_and_augmentation_on_the_chosen_device(tmp_path):
+    pipeline = gp.from_folder(write(tmp_path, {"a.jpg": encode(photo(16, 16))})).decode(8).batch(1)
+    loader = pipeline.augment(gp.Rotate(9)).options(device="CPU:2", engine="graph").build()
+
+    @tf.function
+    def step():
+        with tf.device("CPU:1"):
+            return loader.augmenter(next(iter(loader.host_dataset())))
+
+    graph = step.get_concrete_function().graph.as_graph_def()
+    functions = {f.signature.name: f.node_def for f in graph.library.function}
+
+    def devices(nodes, wanted, inherited=""):
+        for node in nodes:
+            device = node.device or inherited
+            if node.op == wanted:
+                yield device
+            for value in node.attr.values():
+                for function in (value.func, *value.list.func):
+                    yield from devices(functions.get(function.name, ()), wanted, device)
+
+    assert set(devices(graph.node, "DecodeAndCropJpeg")) == {"/device:CPU:0"}
+    assert set(devices(graph.node, "ImageProjectiveTransformV3")) == {"/device:CPU:2"}
+    assert "augment  CPU:2" in loader.explain()
+
+
+def test_leaving_early_and_dropping_a_loader_leak_nothing():
+    before, images = feeders(), IMAGES.copy()
+    loader = gp.from_arrays(images).batch(2).build()
+    for _ in range(3):
+        next(iter(loader))
+    list(loader)
+    started, pixels = feeders() - before, weakref.ref(images)
+    del loader, images
+    gc.collect()
+    for thread in started:
+        thread.join(timeout=60)
+    gc.collect()
+    assert started and not feeders() - before and pixels() is None
+
+
+def test_a_host_dataset_outlives_its_loader():
+    def in_python(sample):
+        image = tf.numpy_function(lambda pixels: pixels + 1, [sample["image"]], tf.uint8)
+        return {"image": tf.ensure_shape(image, [4, 4, 3])}
+
+    batches = iter(gp.from_arrays(IMAGES).map(in_python).batch(4).build().host_dataset())
+    gc.collect()
+    assert joined(batches)["image"][:, 0, 0, 0].tolist() == [*range(1, 11)]
+
+
+def test_explain_says_where_each_setting_came_from():
+    pipeline = SHUFFLED.batch(4).augment(gp.Rotate(5), gp.Brightness(0.1), gp.Zoom(0.1))
+    text = pipeline.options(prefetch=3, engine="graph").build().explain()
+    for part in ("prefetch=3 (given)", "num_parallel_calls=AUTOTUNE (default)", "2 resamples"):
+        assert part in text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("where", ["memory", "device"])
+def test_batches_arrive_on_the_gpu_with_the_cpus_values(where):
+    pipeline = SHUFFLED.cache(where).batch(5).augment(gp.Rotate(20))
+    batches = list(pipeline.build())
+    assert all("GPU" in batch["image"].backing_device for batch in batches)
+    on_cpu = joined(pipeline.options(device="CPU:0").build())
+    np.testing.assert_allclose(joined(batches)["image"], on_cpu["image"], atol=1e-4)
