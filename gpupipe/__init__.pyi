@@ -58,5 +58,7 @@ from .transforms.tone import Gamma as Gamma
 from .transforms.tone import Posterize as Posterize
 from .transforms.tone import Solarize as Solarize
 from .tuning.sample import sample_folder as sample_folder
+from .tuning.autotune import autotune as autotune
+from .tuning.result import TuneResult as TuneResult
 
 __version__: str

@@ -1,0 +1,129 @@
+"""Finding and saving the best speed settings for a pipeline on this machine."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gpupipe import arguments, machine, profile, storage
+from gpupipe.loader import Loader
+from gpupipe.pipeline import Pipeline
+from gpupipe.tuning.consumers import check_model, consumer
+from gpupipe.tuning.report import render
+from gpupipe.tuning.result import TuneResult
+from gpupipe.tuning.rig import Rig
+from gpupipe.tuning.tuner import Progress, Tuner
+
+
+def autotune(
+    pipeline: Pipeline,
+    model: Any = None,
+    *,
+    budget: float = 60,
+    step_ms: float | None = None,
+    ram_budget: int | str | None = None,
+    save: bool = True,
+    report: str | os.PathLike[str] | None = None,
+) -> TuneResult:
+    """Find this machine's best settings for a pipeline, and name its bottleneck.
+
+    Settings given in `options`, and a buffer size given to `shuffle`, stay as they are. Ctrl-C
+    returns the best so far, and saves nothing.
+
+    Args:
+        pipeline: The pipeline as it will be used, before `build`.
+        model: A Keras model to feed `image` and `label` (or `mask`). If compiled it takes training
+            steps, else it predicts. Its weights and optimiser end up as they were.
+        budget: Seconds to spend, above 0, apart from building and compiling at the start.
+        step_ms: In place of a model, the milliseconds that one training step takes.
+        ram_budget: Bytes, or text such as `"4GB"`, for the buffers. By default the pipeline's own,
+            or half of what is free in this container.
+        save: Whether to save a profile, which the pipeline's next `build` uses.
+        report: A file to write an HTML page with plots to.
+    """
+    return tune(
+        pipeline,
+        model,
+        budget=budget,
+        step_ms=step_ms,
+        ram_budget=ram_budget,
+        save=save,
+        report=report,
+    )
+
+
+def tune(
+    pipeline: Pipeline,
+    model: Any = None,
+    *,
+    budget: float = 60,
+    step_ms: float | None = None,
+    ram_budget: int | str | None = None,
+    save: bool = True,
+    report: str | os.PathLike[str] | None = None,
+    bare: bool = False,
+    on_progress: Progress | None = None,
+) -> TuneResult:
+    """`autotune`. A `bare` profile is for the data, and progress runs from 0 to 1."""
+    _check(pipeline, model, budget, step_ms)
+    page = None if report is None else _writable(report)
+    recipe = pipeline._recipe
+    if ram_budget is not None:
+        limit = machine.parse_bytes("ram_budget", ram_budget)
+        recipe = replace(recipe, options={**recipe.options, "ram_budget": limit})
+
+    start, interrupted = time.perf_counter(), False
+    rig = Rig(Loader(recipe, 0, use_profile=False))
+    build_seconds = time.perf_counter() - start
+    with consumer(model, step_ms) as rig.step:
+        tuner = Tuner(rig, budget, recipe.options.get("ram_budget"), build_seconds)
+        startup_seconds = time.perf_counter() - start
+        try:
+            tuner.run(on_progress)
+        except KeyboardInterrupt:
+            interrupted = True
+        result = tuner.result()
+    result.interrupted, result._details.startup_seconds = interrupted, startup_seconds
+
+    if save and not interrupted and result.images_per_second is not None:
+        tuned = {name: value for name, value in result.best.items() if name not in tuner.given}
+        result.profile = str(profile.save(recipe, tuned, bare=bare))
+    if page is not None:
+        with storage.replacing(page) as file:
+            file.write(render(result).encode())
+        result._details.report = str(page)
+    return result
+
+
+def _check(pipeline: Any, model: Any, budget: Any, step_ms: Any) -> None:
+    if not isinstance(pipeline, Pipeline):
+        fix = " Pass it as it is before build()." * isinstance(pipeline, Loader)
+        raise TypeError(f"autotune takes a Pipeline, but got {type(pipeline).__name__}.{fix}")
+    if arguments.number("budget", budget) <= 0:
+        raise ValueError(f"budget must be above 0 seconds, but got {budget}.")
+    if step_ms is not None and arguments.number("step_ms", step_ms) < 0:
+        raise ValueError(f"step_ms must be at least 0, but got {step_ms}.")
+    if model is not None:
+        if step_ms is not None:
+            raise ValueError("step_ms stands in for a model. Give one or the other, not both.")
+        check_model(model)
+
+
+def _writable(report: str | os.PathLike[str]) -> Path:
+    """Checked first, so that a slip doesn't cost a whole run."""
+    if not isinstance(report, str | os.PathLike):
+        raise TypeError(f'report must be a path such as "tuning.html", but got {report!r}.')
+    path = Path(report).expanduser().resolve()
+    folder = next(parent for parent in (*path.parents, path) if parent.exists())
+    if (
+        (path.exists() and not path.is_file())
+        or not folder.is_dir()
+        or not os.access(folder, os.W_OK)
+    ):
+        raise ValueError(
+            f"report must be a file that can be written, but got {os.fspath(report)!r}."
+        )
+    return path

@@ -1,0 +1,69 @@
+"""How much host memory a loader's buffers hold when all are full."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from gpupipe import machine
+from gpupipe.device import placement
+from gpupipe.host.cache import CachedSource
+from gpupipe.host.plan import AUTOTUNE, Plan, Speed
+from gpupipe.host.reading import CHUNK
+from gpupipe.sources.source import RandomAccess
+
+_SAMPLE_BOOKKEEPING = 1000  # bytes: a sample's keys, and its tensors' own records
+_AUTOTUNED_PREFETCH = 2  # batches
+
+
+@dataclass(frozen=True)
+class Footprint:
+    plan: Plan
+    payload: float  # bytes of one sample as it is read
+    host_batch: int
+    augmented_batch: int
+
+    @property
+    def buffered_sample(self) -> int:
+        return round(self.payload) + _SAMPLE_BOOKKEEPING
+
+    def parts(self, speed: Speed) -> dict[str, int]:
+        plan, calls = self.plan, _threads(speed.num_parallel_calls)
+        prefetch = _AUTOTUNED_PREFETCH if speed.prefetch == AUTOTUNE else speed.prefetch
+        in_flight = calls * (bool(plan.decode) + len(plan.maps))
+        reads = _threads(speed.read_threads or AUTOTUNE)
+        reads *= CHUNK if isinstance(plan.source, RandomAccess) and not plan.streams_shards else 1
+        buffered = min(speed.shuffle_buffer or 0, plan.share(plan.size or 2**62))
+        on_host = placement.find_device(None) == placement.HOST
+        return {
+            "cache": cache_bytes(plan),
+            "reading": reads * self.buffered_sample,
+            "shuffle_buffer": buffered * self.buffered_sample * (plan.shuffle == "buffer"),
+            "decoding": in_flight * self.host_batch // plan.batch_size,
+            "prefetch": (prefetch + 1) * self.host_batch,  # one more waits for room on the device
+            "device_prefetch": (speed.device_prefetch + 1) * self.augmented_batch * on_host,
+        }
+
+    def cost(self, speed: Speed) -> tuple[int, int]:
+        """Bytes and threads."""
+        threads = _threads(speed.num_parallel_calls) + _threads(speed.read_threads or 0)
+        return sum(self.parts(speed).values()), threads
+
+
+def _threads(setting: int) -> int:
+    return machine.cores() if setting == AUTOTUNE else setting
+
+
+def cache_bytes(plan: Plan) -> int:
+    source = plan.source
+    if not isinstance(source, CachedSource) or source.verify is not None:
+        return 0
+    return sum(array.nbytes for array in source.arrays.values())
+
+
+def bytes_of(batch: Mapping[str, tf.Tensor]) -> int:
+    return sum(
+        v.shape.num_elements() * v.dtype.size for v in batch.values() if v.dtype != tf.string
+    )

@@ -1,0 +1,228 @@
+"""What the tuner found, as data and as text."""
+
+from __future__ import annotations
+
+import statistics
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from gpupipe import machine
+from gpupipe.errors import printable
+from gpupipe.host.plan import AUTOTUNE
+from gpupipe.tuning.advice import Advice
+from gpupipe.tuning.buffers import BufferStudy
+
+Table = list[list[str]]  # the first row is the heading
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One candidate."""
+
+    settings: dict[str, Any]
+    images_per_second: float | None  # None if it couldn't run
+    runs: tuple[float, ...]
+    memory_bytes: int
+    failure: str | None = None
+    varies: str | None = None  # the one setting in which it differs from the trial `varied_from`
+    varied_from: int | None = None
+
+    def error(self, noise: float) -> float:
+        """The standard error of the rate, given one run's relative `noise`."""
+        return statistics.mean(self.runs) * noise / len(self.runs) ** 0.5
+
+
+@dataclass(kw_only=True, repr=False)
+class TuneResult:
+    """What `autotune` found. Print it for a summary.
+
+    Attributes:
+        best: The chosen settings, by their names in `options`, and `shuffle_buffer`. -1 is
+            tf.data's AUTOTUNE.
+        images_per_second: The rate with those settings. None if nothing was measured.
+        bottleneck: The slowest stage with those settings: `"read"`, `"decode"`, `"map"`,
+            `"transfer"`, `"augment"` or `"model"`. None if the stages weren't all timed.
+        stages: Images a second of each stage alone.
+        profile: The path of the saved profile, or None.
+        interrupted: Whether Ctrl-C ended the search. Nothing is saved then.
+    """
+
+    best: dict[str, Any]
+    images_per_second: float | None = None
+    bottleneck: str | None = None
+    stages: dict[str, float] = field(default_factory=dict)
+    profile: str | None = None
+    interrupted: bool = False
+    _details: Details
+
+    def as_json(self) -> dict[str, Any]:
+        """All of it, as JSON-ready data."""
+        details, study = self._details, self._details.study
+        return {
+            "target": details.target,
+            "device": details.device,
+            "best": dict(self.best),
+            "images_per_second": self.images_per_second,
+            "autotune_images_per_second": details.baseline_rate,
+            "noise": details.noise,
+            "trials": [asdict(trial) | {"runs": list(trial.runs)} for trial in details.trials],
+            "bottleneck": self.bottleneck,
+            "bottleneck_before": details.bottleneck_before,
+            "stages": dict(self.stages),
+            "shuffle": None
+            if study is None
+            else {
+                "buffers": [asdict(buffer) for buffer in study.buffers],
+                "exact_is_possible": study.exact_is_possible,
+                "exact_is_used": study.exact_is_used,
+                "verdict": study.verdict,
+            },
+            "memory_bytes": details.memory_bytes,
+            "ram_budget": details.ram_budget,
+            "advice": [asdict(advice) for advice in details.advice],
+            "notes": list(details.notes),
+            "seconds": details.seconds,
+            "startup_seconds": details.startup_seconds,
+            "interrupted": self.interrupted,
+            "profile": self.profile,
+            "report": details.report,
+        }
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, _lines(self)))
+
+    __repr__ = __str__
+
+
+@dataclass(kw_only=True)
+class Details:
+    target: str
+    device: str
+    ram_budget: int = 0
+    memory_bytes: int | None = None
+    trials: list[Measured] = field(default_factory=list)  # plain AUTOTUNE is the first
+    noise: float | None = None
+    bottleneck_before: str | None = None
+    study: BufferStudy | None = None
+    advice: list[Advice] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    startup_seconds: float = 0.0
+    report: str | None = None
+
+    @property
+    def baseline_rate(self) -> float | None:
+        return self.trials[0].images_per_second if self.trials else None
+
+
+def show_value(value: Any) -> str:
+    return {AUTOTUNE: "AUTOTUNE", None: "none"}.get(value, str(value))
+
+
+def show_settings(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{k}={show_value(v)}" for k, v in settings.items() if v is not None)
+
+
+def headline(result: TuneResult) -> str:
+    details, rate = result._details, result.images_per_second
+    if rate is None:
+        return "Nothing was measured."
+    plain, ours = details.trials[0], f"{rate:,.0f} images a second"
+    spread = f"One run varies by about {details.noise:.0%}."
+    if result.best == plain.settings:
+        return f"{ours}. Nothing beat plain AUTOTUNE by more than the noise. {spread}"
+    if (baseline := plain.images_per_second) is None:
+        return f"{ours}. Plain AUTOTUNE was passed over: it {plain.failure}."
+    return f"{ours}, {rate / baseline:.2f} times plain AUTOTUNE's {baseline:,.0f}. {spread}"
+
+
+def diagnosis(result: TuneResult) -> str:
+    before = result._details.bottleneck_before
+    moved = f" (before tuning: {before})" if before != result.bottleneck else ""
+    return f"Bottleneck: {result.bottleneck}{moved}" if result.bottleneck else ""
+
+
+def memory_use(details: Details) -> str:
+    if details.memory_bytes is None:
+        return ""
+    used, budget = map(machine.format_bytes, (details.memory_bytes, details.ram_budget))
+    return f"Buffers hold about {used} of memory when full, within a budget of {budget}."
+
+
+def outcome(result: TuneResult) -> str:
+    if result.interrupted:
+        return "Interrupted: these are the best settings so far, and nothing was saved."
+    return f"Saved to {result.profile}" if result.profile else "Nothing was saved."
+
+
+def buffer_table(study: BufferStudy) -> Table:
+    rows = [["Shuffle buffer", "Stall an epoch", "Memory", "Mixing", ""]]
+    for buffer in study.buffers:
+        chosen = buffer.size == study.chosen.size and not study.exact_is_used
+        rows.append(
+            [
+                f"{buffer.size:,}",
+                f"{'' if buffer.stall_is_measured else '~'}{buffer.stall_seconds:,.2f} s",
+                machine.format_bytes(buffer.memory_bytes),
+                "unknown" if buffer.mixing is None else f"{buffer.mixing:.0%}",
+                ", ".join(["chosen"] * chosen + ["too large"] * (not buffer.fits)),
+            ]
+        )
+    if study.exact_is_possible:
+        rows.append(["exact", "none", "none", "100%", "in use" * study.exact_is_used])
+    return rows
+
+
+def trial_table(result: TuneResult) -> Table:
+    trials = result._details.trials
+    rows = [["Change from plain AUTOTUNE", "Images a second", "Runs", "Memory", ""]]
+    for trial in trials:
+        changes = {k: v for k, v in trial.settings.items() if v != trials[0].settings[k]}
+        rows.append(
+            [
+                show_settings(changes) or "none",
+                "" if trial.images_per_second is None else f"{trial.images_per_second:,.0f}",
+                str(len(trial.runs)),
+                machine.format_bytes(trial.memory_bytes),
+                trial.failure or "chosen" * (trial.settings == result.best),
+            ]
+        )
+    return rows
+
+
+def _lines(result: TuneResult) -> Iterator[str]:
+    details = result._details
+    yield f"{details.target} on {details.device}"
+    yield from _wrapped(
+        headline(result), f"Best: {show_settings(result.best)}", memory_use(details)
+    )
+    if details.trials:
+        yield from _aligned(trial_table(result))
+    if result.stages:
+        rates = ([name, f"{rate:,.0f}", ""] for name, rate in result.stages.items())
+        yield from _aligned([["Stage alone", "Images a second", ""], *rates])
+        yield from _wrapped(diagnosis(result), *(advice.text for advice in details.advice))
+    if details.study is not None:
+        yield from _aligned(buffer_table(details.study))
+        yield from _wrapped(details.study.verdict)
+    yield ""
+    yield from _wrapped(*details.notes)
+    yield outcome(result)
+    if details.report:
+        yield f"Report: {details.report}"
+
+
+def _wrapped(*paragraphs: str) -> Iterator[str]:
+    for paragraph in paragraphs:
+        yield from textwrap.wrap(paragraph, 80, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Numbers stand to the right, between a name and a remark."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    yield ""
+    for name, *numbers, remark in table:
+        cells = (number.rjust(width) for number, width in zip(numbers, widths[1:], strict=False))
+        yield "  ".join(["", name.ljust(widths[0]), *cells, remark]).rstrip()

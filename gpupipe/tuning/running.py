@@ -1,0 +1,83 @@
+"""Running a host half for a while, within limits on time and memory."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import queue
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import psutil
+
+from gpupipe import machine
+from gpupipe.host.datasets import FOREVER, HostDatasets
+from gpupipe.host.feeder import Feeder
+from gpupipe.host.plan import Position, Speed
+from gpupipe.sources.source import Sample
+
+_GLANCE = 0.05  # seconds between looks at the limits
+_TENSORFLOW_BYTES = 256 << 20  # graphs and thread stacks, which no setting controls
+
+# Each run reads another epoch, so that it doesn't find the last run's files in the page cache.
+_epochs = itertools.count(0, 1000)
+
+
+class OutOfTime(Exception):
+    """The deadline came before the measurement was done."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    deadline: float = math.inf  # on the clock of `time.perf_counter`
+    memory: float = math.inf  # bytes by which one run may grow the process
+
+    def left(self) -> float:
+        return self.deadline - time.perf_counter()
+
+    def watched(self, batches: Iterable[Sample]) -> Iterator[Sample]:
+        for batch in batches:
+            yield batch
+            if self.left() <= 0:
+                raise OutOfTime
+
+
+@contextlib.contextmanager
+def running(
+    host: HostDatasets, speed: Speed, limits: Limits, prepare: Callable[[Sample], Sample] = dict
+) -> Iterator[Iterator[Sample]]:
+    """Endless batches, as a loader would make them. They raise `OutOfTime` or `MemoryError`."""
+    if limits.left() <= 0:
+        raise OutOfTime
+    process = psutil.Process()
+    ceiling = process.memory_info().rss + limits.memory + _TENSORFLOW_BYTES
+    feeder = Feeder(host, Position(next(_epochs)), FOREVER, speed, prepare)
+
+    def batches() -> Iterator[Sample]:
+        glance = 0.0
+        while (left := limits.left()) > 0:
+            if (now := time.perf_counter()) > glance:
+                glance = now + _GLANCE
+                if process.memory_info().rss > ceiling:
+                    raise MemoryError(f"it took more than {machine.format_bytes(limits.memory)}")
+            with contextlib.suppress(queue.Empty):
+                if (batch := feeder.next(min(left, _GLANCE))) is not None:
+                    yield batch
+        raise OutOfTime
+
+    try:
+        yield batches()
+    finally:
+        feeder.close()
+    _let_settle(feeder, limits)
+
+
+def _let_settle(feeder: Feeder, limits: Limits) -> None:
+    """Wait until a closed feeder uses no CPU. Its thread can sleep on for seconds after that."""
+    for _ in range(50):
+        used = time.process_time()
+        feeder.thread.join(0.02)
+        if not feeder.thread.is_alive() or time.process_time() - used < 0.004 or limits.left() < 0:
+            return

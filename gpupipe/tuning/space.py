@@ -1,0 +1,64 @@
+"""Which settings are worth trying, and in what order, given how fast each stage is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from gpupipe.host.cache import CachedSource
+from gpupipe.host.plan import Plan
+from gpupipe.host.reading import CYCLE
+from gpupipe.sources.source import DatasetSource
+
+_READ_THREADS = (4, 8, 16, 32, 64, 128, 256)
+_AMPLE = 3  # a stage this many times faster than the slowest holds nothing back
+
+_FIRST_FOR = {
+    "read": ("read_threads", "num_parallel_calls"),
+    "decode": ("num_parallel_calls",),
+    "map": ("num_parallel_calls",),
+    "transfer": ("device_prefetch",),
+    "augment": ("device", "engine"),
+    "model": ("device", "prefetch", "device_prefetch"),
+}
+
+
+def axes(
+    plan: Plan, stages: Mapping[str, float], cores: int, engine: str | None, spare_gpu: bool
+) -> dict[str, list[Any]]:
+    """Each setting's values. The setting that bears on the slowest stage comes first.
+
+    `engine` is the one that "auto" chose. With `spare_gpu`, augmenting on the host is tried too.
+    """
+    slowest = min(stages, key=stages.__getitem__, default="decode")
+    found: dict[str, list[Any]] = {
+        "device": ["CPU:0"] * spare_gpu,
+        "num_parallel_calls": _calls(cores, waits=slowest == "map"),
+        "prefetch": [2, 1, 4, 8],
+        "engine": ["graph"] * (engine == "xla" and bool(plan.stage.transforms)),
+        "device_prefetch": [1, 4],
+        "read_threads": _read_threads(plan, stages, cores),
+    }
+    return {name: found[name] for name in (*_FIRST_FOR[slowest], *found) if found[name]}
+
+
+def _calls(cores: int, waits: bool) -> list[int]:
+    """The user's function may wait on something, and then wants more threads than cores."""
+    counts = [4 * cores, 16 * cores, cores] if waits else [cores, 2 * cores]
+    return list(dict.fromkeys([*counts, max(cores // 2, 1)]))
+
+
+def _read_threads(plan: Plan, stages: Mapping[str, float], cores: int) -> list[int]:
+    if isinstance(plan.source, DatasetSource) or not (plan.decode or plan.maps):
+        return []
+    if isinstance(plan.source, CachedSource) and plan.source.verify is None:
+        return []
+    if plan.streams_shards:
+        return [CYCLE, CYCLE // 4] if plan.shuffle else []
+    others = min((rate for name, rate in stages.items() if name != "read"), default=math.inf)
+    if "read" not in stages or stages["read"] > _AMPLE * others:
+        return [max(cores // 2, 2)]
+    # A thread for each core gave the measured rate. If they mostly wait, more give more.
+    enough = min(2 * cores * others / stages["read"], _READ_THREADS[-1])
+    return sorted(_READ_THREADS, key=lambda count: abs(math.log(count / enough)))[:4]

@@ -1,0 +1,227 @@
+"""One run of the tuner: its phases in order, each within its share of the budget."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gpupipe import machine, settings
+from gpupipe.device import placement
+from gpupipe.host import probe
+from gpupipe.host.plan import Speed
+from gpupipe.sources.source import DatasetSource
+from gpupipe.tuning import advice, buffers, space
+from gpupipe.tuning.memory import Footprint, bytes_of, cache_bytes
+from gpupipe.tuning.result import Details, Measured, TuneResult
+from gpupipe.tuning.rig import Rig
+from gpupipe.tuning.running import Limits, OutOfTime
+from gpupipe.tuning.search import Search, Trial, Unusable
+from gpupipe.tuning.stages import SETTINGS_OF, StageTimer, device_name, slowest
+
+Progress = Callable[[float, str], None]
+
+FIRST_LOOK_SECONDS = 5  # a smaller budget is overrun, if that is what it takes to name a bottleneck
+_OUT_OF_MEMORY = (MemoryError, tf.errors.ResourceExhaustedError)
+_LEANEST = {"prefetch": 1, "device_prefetch": 1}
+
+
+class Tuner:
+    """Making one is start-up: it traces and compiles. `result` holds whatever `run` got to."""
+
+    def __init__(
+        self, rig: Rig, budget: float, ram_budget: int | None, build_seconds: float
+    ) -> None:
+        self._rig, self._budget, self._build_seconds = rig, budget, build_seconds
+        self._recipe, self._plan = rig.loader._recipe, rig.plan
+        self.given = {name for name, origin in rig.loader._origins.items() if origin == "given"}
+        self._baseline = rig.loader._speed
+        self._timer = StageTimer(rig)
+        augmented = rig.prepare(self._baseline)(rig.host_batch)
+        self._footprint = Footprint(
+            self._plan, probe.sample_bytes(self._plan), *map(bytes_of, (rig.host_batch, augmented))
+        )
+        held, free = cache_bytes(self._plan), machine.free_memory()
+        self._ram_budget = min(ram_budget or held + free // 2, held + free)
+        self._window = float(np.clip(budget / 60, 0.25, 3))  # seconds timed in one run
+        # Until the study has chosen, the buffer is as small as in the timed runs.
+        self._buffer = rig.timed(self._baseline).shuffle_buffer
+        self._study: buffers.BufferStudy | None = None
+        self._stages: dict[str, float] = {}
+        self._bottleneck_before: str | None = None
+        self._tried: list[tuple[advice.Remedy, float]] = []
+        self._search = Search(self._baseline, self._measure, self._cost, lambda: rig.limits.left())
+        self._start = time.perf_counter()
+        self._on_progress: Progress | None = None
+
+    def run(self, on_progress: Progress | None) -> None:
+        self._start, self._on_progress = time.perf_counter(), on_progress
+        with contextlib.suppress(OutOfTime):
+            self._until(max(self._budget, FIRST_LOOK_SECONDS))
+            self._first_look()
+            self._study_buffers()
+            self._until(self._budget - self._time_for_diagnosis())
+            self._search.run(self._axes())
+            self._until(self._budget)
+            self._diagnose()
+
+    def _until(self, seconds: float) -> None:
+        self._rig.limits = Limits(self._start + seconds, self._ram_budget)
+
+    def _tell(self, doing: str) -> None:
+        if self._on_progress is not None:
+            self._on_progress(min((time.perf_counter() - self._start) / self._budget, 1), doing)
+
+    def _first_look(self) -> None:
+        search = self._search
+        search.repeat(search.baseline)
+        if search.baseline.failure is not None:
+            free = {name: value for name, value in _LEANEST.items() if name not in self.given}
+            search.start_from(replace(self._baseline, **free))
+        if search.best() is None:
+            raise MemoryError(
+                f"Even the leanest settings can't run: {search.trials[-1].failure}. Raise "
+                "ram_budget, or use smaller batches."
+            )
+        for name in self._timer.names:
+            self._time_stage(name, self._baseline)
+        self._bottleneck_before = slowest(self._stages)
+        self._footprint = replace(self._footprint, payload=self._timer.reads.sample_bytes)
+
+    def _time_stage(self, name: str, speed: Speed, seconds: float | None = None) -> None:
+        self._tell(f"Timing {name} alone")
+        self._stages[name] = self._timer.rate(name, speed, seconds or 0.6 * self._window)
+
+    def _study_buffers(self) -> None:
+        plan = self._plan
+        if plan.shuffle is None:
+            return
+        classes = buffers.arriving_classes(plan, self._timer.reads)
+        if classes is None and isinstance(plan.source, DatasetSource) and not plan.source.endless:
+            self._time_stage("read", self._baseline, self._budget / 5)
+            classes = buffers.arriving_classes(plan, self._timer.reads)
+        self._tell("Weighing shuffle buffers")
+        best = self._search.best()
+        assert best is not None
+        others, _ = self._footprint.cost(replace(best.speed, shuffle_buffer=None))
+        self._study = buffers.study_buffers(
+            plan,
+            classes,
+            sample_bytes=self._footprint.buffered_sample,
+            room=self._ram_budget - others,
+            seeks=self._recipe.seeks,
+            given=self._baseline.shuffle_buffer if "shuffle_buffer" in self.given else None,
+            default=self._baseline.shuffle_buffer or 1,
+        )
+        self._buffer = self._study.chosen.size
+        for trial in self._search.trials:
+            trial.cost = self._cost(trial.speed)
+
+    def _axes(self) -> dict[str, list[Any]]:
+        rig = self._rig
+        engine = rig.loader.augmenter._engine
+        on_gpu = placement.find_device(self._baseline.device) != placement.HOST
+        spare_gpu = on_gpu and rig.step is not None and self._recipe.cache != "device"
+        axes = space.axes(
+            self._plan, self._stages, machine.cores(), engine and engine.name, spare_gpu
+        )
+        return {name: values for name, values in axes.items() if name not in self.given}
+
+    def _cost(self, speed: Speed) -> tuple[int, int]:
+        return self._footprint.cost(replace(speed, shuffle_buffer=self._buffer))
+
+    def _measure(self, speed: Speed) -> float:
+        if (needed := self._cost(speed)[0]) > self._ram_budget:
+            needs, budget = map(machine.format_bytes, (needed, self._ram_budget))
+            raise Unusable(f"needs {needs}, over the budget of {budget}")
+        # Compiling can't be cut short, so it starts only if it should end in time.
+        compiles = not self._rig.is_compiled(speed)
+        if self._rig.limits.left() < self._window + self._build_seconds * compiles:
+            raise OutOfTime
+        self._tell(f"Trying candidates ({len(self._search.trials)} so far)")
+        try:
+            return self._rig.rate(speed, self._window)
+        except _OUT_OF_MEMORY as error:
+            where = "host" if isinstance(error, MemoryError) else "device"
+            raise Unusable(f"ran out of {where} memory") from None
+        except RuntimeError:
+            if not compiles:
+                raise
+            raise Unusable("its engine failed the trial run") from None
+
+    def _remedy_seconds(self) -> float:
+        """About what trying one takes: a build, a cache's filling, and a run."""
+        best = self._search.best()
+        filling = advice.CACHED_BATCHES * self._plan.batch_size / best.rate if best else 0
+        return 1.5 * self._build_seconds + min(filling, self._budget) + 2 * self._window
+
+    def _time_for_diagnosis(self) -> float:
+        remedy = self._remedy_seconds() if self._bottleneck_before != "model" else 0
+        return 2 * self._window + 0.3 + (remedy if remedy < self._budget / 3 else 0)
+
+    def _diagnose(self) -> None:
+        best = self._search.best()
+        if best is None:
+            return
+        changed = {k for k, value in vars(best.speed).items() if value != vars(self._baseline)[k]}
+        for name in sorted(self._stages, key=self._stages.__getitem__):
+            if changed.intersection(SETTINGS_OF[name]):
+                self._time_stage(name, best.speed)
+        for remedy in advice.remedies(self._rig, slowest(self._stages), self._ram_budget):
+            if self._rig.limits.left() > self._remedy_seconds():
+                self._tell("Trying a remedy")
+                if rate := advice.try_remedy(self._rig, remedy, best.speed, self._window):
+                    self._tried.append((remedy, rate))
+
+    def result(self) -> TuneResult:
+        search, best, reads = self._search, self._search.best(), self._timer.reads
+        speed = self._baseline if best is None else best.speed
+        details = Details(
+            target=self._recipe.source.location,
+            device=device_name(speed),
+            ram_budget=self._ram_budget,
+            trials=[self._measured(trial) for trial in search.trials],
+            bottleneck_before=self._bottleneck_before,
+            study=self._study and self._study.with_stalls(reads),
+            notes=[note for note in self._notes() if note],
+            seconds=time.perf_counter() - self._start,
+        )
+        result = TuneResult(best=self._settings(speed), stages=self._stages, _details=details)
+        if best is not None:
+            result.images_per_second = best.rate
+            details.memory_bytes, details.noise = best.cost[0], search.noise
+            if self._bottleneck_before is not None:
+                result.bottleneck = slowest(self._stages)
+                details.advice = advice.advise(self._stages, best.rate, self._tried)
+        return result
+
+    def _notes(self) -> list[str | None]:
+        cut_short = self._bottleneck_before is None or len(self._search.trials) < 2
+        return [
+            advice.page_cache_note(self._plan, self._timer.reads),
+            advice.no_gpu_note(),
+            "There was no time to compare candidates. Allow a longer budget." * cut_short,
+        ]
+
+    def _settings(self, speed: Speed) -> dict[str, Any]:
+        if self._study is not None:
+            speed = replace(speed, shuffle_buffer=self._buffer)
+        return {name: getattr(speed, name) for name in settings.TUNABLE}
+
+    def _measured(self, trial: Trial) -> Measured:
+        speeds = [each.speed for each in self._search.trials]
+        name, origin = trial.varies or (None, None)
+        return Measured(
+            self._settings(trial.speed),
+            trial.rate if trial.usable else None,
+            tuple(trial.rates),
+            trial.cost[0],
+            trial.failure,
+            name,
+            speeds.index(origin) if origin in speeds else None,
+        )
