@@ -1,0 +1,1 @@
+"""Loaders in training code: Keras, Estimator and tf.distribute."""
