@@ -10,8 +10,8 @@ from pathlib import Path
 import filelock
 import numpy as np
 
-from ..storage import cache_folder
-from .sample_scenes import SUBJECTS, Textures, paint
+from gpupipe.storage import cache_folder
+from gpupipe.tuning.sample_scenes import SUBJECTS, Textures, paint
 
 # Part of the folder's name. Raise it when the pictures change.
 VERSION = 1

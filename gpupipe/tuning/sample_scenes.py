@@ -70,7 +70,7 @@ def _cut(sheet: Image.Image, size: tuple[int, int], rng: Generator) -> Image.Ima
 def _color(rng: Generator, hue: float, saturation: float, value: float) -> Color:
     """A colour near the given one. All three run from 0 to 1."""
     nudge = rng.uniform(-1, 1, 3) * (0.03, 0.1, 0.08)
-    saturation, value = np.clip((saturation, value) + nudge[1:], 0, 1)
+    saturation, value = np.clip(np.add((saturation, value), nudge[1:]), 0, 1)
     red, green, blue = colorsys.hsv_to_rgb((hue + nudge[0]) % 1, saturation, value)
     return int(red * 255), int(green * 255), int(blue * 255)
 

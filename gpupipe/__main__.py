@@ -1,0 +1,3 @@
+from gpupipe.cli import main
+
+main()

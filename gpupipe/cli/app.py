@@ -1,0 +1,143 @@
+"""Runs a command, and turns its outcome, warnings and errors into output and an exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import math
+import os
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import typer
+
+import gpupipe
+from gpupipe.cli import autotune, bench, check, doctor, preview, profiles
+from gpupipe.cli.options import Json
+from gpupipe.cli.output import BAD_DATA, BAD_USAGE, INTERRUPTED, Outcome, line, show, stderr
+from gpupipe.errors import DataError, PipelineWarning
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,  # Rich's help pages would double the time that --help takes.
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _command in (
+    bench.bench,
+    autotune.autotune,
+    check.check,
+    preview.preview,
+    doctor.doctor,
+    profiles.profiles,
+):
+    app.command()(_command)
+
+# The library's advice names Python arguments. Some have no option here.
+_PYTHON_ADVICE = re.compile(r"\b(classes|split|label_sep|max_value|max_pixels)=|\.labels\(")
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+    as_json: Json = False,
+) -> Outcome | None:
+    """Measure, tune, check and preview image input pipelines for TensorFlow."""
+    if context.invoked_subcommand is None and not version:
+        context.fail("Missing command.")
+    return Outcome({"version": gpupipe.__version__}, [f"gpupipe {gpupipe.__version__}"])
+
+
+def wants_json(arguments: Sequence[str]) -> bool:
+    """Read before parsing, so that a mistake in the arguments is reported as JSON too."""
+    return "--json" in arguments and {"-h", "--help"}.isdisjoint(arguments)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line, and return its exit code."""
+    as_json = wants_json(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    aside = contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext()
+    with _shown_warnings() as warned, aside:
+        outcome = _outcome(list(arguments) or ["--help"])
+    if as_json:
+        print(json.dumps(_plain({**outcome.data, "warnings": warned}), indent=2), flush=True)
+    else:
+        show(outcome.blocks)
+    return outcome.code
+
+
+def _outcome(arguments: list[str]) -> Outcome:
+    try:
+        result = typer.main.get_command(app).main(arguments, "gpupipe", standalone_mode=False)
+    except Exception as error:
+        return _failure(error)
+    if result == INTERRUPTED:
+        return _error("interrupted", INTERRUPTED)
+    return result if isinstance(result, Outcome) else Outcome({}, [])  # help has been printed
+
+
+def _failure(error: Exception) -> Outcome:
+    if os.environ.get("GPUPIPE_TRACEBACK"):
+        traceback.print_exception(error)
+    if hasattr(error, "format_message"):  # Typer's usage errors have no public class in common.
+        command = getattr(getattr(error, "ctx", None), "command_path", "gpupipe")
+        message = error.format_message()
+        quote = "Put quotes around a shard pattern. " * ("extra argument" in message)
+        return _error(message, BAD_USAGE, f"{quote}`{command} --help` lists the options.")
+    if isinstance(error, DataError):
+        return _error(str(error), BAD_DATA, path=error.path, reason=error.reason)
+    if isinstance(error, OSError) and error.filename:
+        return _error(f"{error.filename}: {error.strerror}.", BAD_USAGE)
+    if isinstance(error, ValueError | TypeError | ImportError | OSError):
+        return _error(_gist(error), BAD_USAGE)
+    if type(error) is RuntimeError:
+        return _error(_gist(error), BAD_DATA)
+    hint = "GPUPIPE_TRACEBACK=1 shows where it happened."
+    return _error(f"{type(error).__name__}: {_gist(error)}", BAD_DATA, hint)
+
+
+def _gist(error: Exception) -> str:
+    """The message on one line, less any Python stack that TensorFlow has put into it."""
+    text = re.sub(r'^\s*File ".*", line \d+.*(\n {5,}.*)?', "", str(error), flags=re.MULTILINE)
+    return " ".join(filter(None, map(str.strip, text.splitlines())))
+
+
+def _error(message: str, code: int, hint: str = "", **details: str) -> Outcome:
+    if _PYTHON_ADVICE.search(message):
+        hint = "To pass Python arguments, write the pipeline in a file and give file.py:name."
+    show([line("Error:", message, "bold red"), *filter(None, [hint])], stderr)
+    return Outcome({"error": message, **details}, [], code)
+
+
+@contextlib.contextmanager
+def _shown_warnings() -> Iterator[list[str]]:
+    """Show each warning once, with no source line, and collect them."""
+    seen: list[str] = []
+
+    def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in seen:
+            seen.append(str(message))
+            show([line("Warning:", str(message), "bold yellow")], stderr)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", PipelineWarning)
+        warnings.showwarning = show_warning
+        yield seen
+
+
+def _plain(value: Any) -> Any:
+    """As strict JSON takes it, which has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

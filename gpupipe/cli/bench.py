@@ -1,0 +1,125 @@
+"""gpupipe bench"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gpupipe.cli import options
+from gpupipe.cli.output import Block, Outcome, line, table, working
+from gpupipe.cli.targets import Layout, built, summary, training_pipeline
+
+if TYPE_CHECKING:
+    from gpupipe.loader import Loader
+    from gpupipe.pipeline import Pipeline
+
+_SHARE_FOR_A_TRANSFORM = 1 / 25
+
+
+def bench(
+    target: options.Target = None,
+    seconds: Annotated[
+        float, typer.Option(metavar="S", callback=options.positive, help="Time to measure for.")
+    ] = 8,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also time the same work in hand-written tf.data.")
+    ] = False,
+    transforms: Annotated[
+        bool, typer.Option("--transforms", help="Also time each transform alone.")
+    ] = False,
+    size: options.Size = None,
+    batch: options.Batch = None,
+    image: options.Image = None,
+    label: options.Label = None,
+    masks: options.Masks = None,
+    root: options.Root = None,
+    as_json: options.Json = False,
+) -> Outcome:
+    """Time each stage and the whole pipeline.
+
+    Data gets a typical training recipe: shuffle, random resized crop, flip, rotation, normalise.
+    """
+    pipeline, bare = training_pipeline(target, Layout(image, label, masks, root), size, batch)
+    from gpupipe.tuning.stages import measure_stages
+
+    peer = _endless_typical(pipeline) if compare else None
+    loader = built(pipeline)
+    with working("Timing each stage"):
+        data = {"source": summary(pipeline), **measure_stages(loader, seconds).as_json()}
+    data["profile"] = loader._profile and loader._profile.path
+    blocks = list(_stage_blocks(loader, data))
+    if peer is not None:
+        data["compare"] = _compare(peer, 1.5 * seconds)
+        blocks += _compare_blocks(data["compare"], bare)
+    if transforms:
+        data["transforms"] = _transforms(loader, bare, seconds * _SHARE_FOR_A_TRANSFORM)
+        blocks += _transform_blocks(data["transforms"])
+    return Outcome(data, blocks)
+
+
+def _stage_blocks(loader: Loader, data: dict[str, Any]) -> Iterator[Block]:
+    yield from (loader.explain(), "")
+    rows = [
+        (name, f"{rate:,.0f}", "the bottleneck" * (name == data["bottleneck"]))
+        for name, rate in data["stages"].items()
+    ]
+    yield table(("Stage, alone", "Images/s", ""), rows, right=[1])
+    yield ""
+    yield line(f"{data['images_per_second']:,.0f} images a second", f"in all, on {data['device']}.")
+
+
+def _endless_typical(pipeline: Pipeline) -> Pipeline:
+    """The same data, size and batch. Nobody can hand-write an unknown recipe's equal."""
+    from gpupipe.pipeline import Pipeline
+    from gpupipe.recipe import Recipe
+    from gpupipe.tuning.compare import require_comparable
+    from gpupipe.tuning.typical import typical_pipeline
+
+    own = pipeline._recipe
+    require_comparable(own)
+    assert own.decode is not None and own.batch_size is not None
+    data = replace(Recipe(own.source), label_mode=own.label_mode, options=own.options)
+    data = replace(data, rows=own.rows, selections=own.selections)
+    return typical_pipeline(Pipeline(data), own.decode.size, own.batch_size).repeat()
+
+
+def _compare(pipeline: Pipeline, seconds: float) -> dict[str, Any]:
+    from gpupipe.tuning.compare import compare
+
+    loader = built(pipeline)
+    with working("Taking turns with hand-written tf.data") as update:
+        return compare(loader, seconds, update).as_json()
+
+
+def _compare_blocks(result: dict[str, Any], bare: bool) -> Iterator[Block]:
+    names = {"gpupipe": "gpupipe", "hand_written": "hand-written tf.data"}
+    rows = [
+        (names[side], f"{result[side]:,.0f}", f"{min(rates):,.0f} to {max(rates):,.0f}")
+        for side, rates in result["rounds"].items()
+    ]
+    yield from ("", table(("Same work", "Images/s", "Range"), rows, right=[1]), "")
+    yield line(f"{result['ratio']:.2f} times", "the hand-written pipeline's speed.")
+    if not bare:
+        yield "Both ran the typical recipe on your data, in place of your own."
+
+
+def _transforms(loader: Loader, bare: bool, seconds: float) -> list[dict[str, Any]]:
+    from gpupipe.tuning.transform_rates import catalogue, measure_transforms
+
+    plan = loader._plan
+    chosen = catalogue(plan.decode.size) if bare and plan.decode else plan.stage.transforms
+    with working("Timing each transform") as update:
+        return measure_transforms(loader, chosen, seconds, update)
+
+
+def _transform_blocks(results: list[dict[str, Any]]) -> Iterator[Block]:
+    timed = [row for row in results if row["error"] is None]
+    rows = [(row["transform"], f"{row['images_per_second']:,.0f}") for row in timed]
+    yield from ("", table(("Transform, alone", "Images/s"), rows, right=[1]), "")
+    yield "Together they cost less than their sum: all geometry shares one resample."
+    for row in results:
+        if row["error"] is not None:
+            yield line(f"{row['transform']} can't run alone here:", row["error"], "yellow")

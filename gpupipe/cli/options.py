@@ -1,0 +1,53 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+_TARGETS = "A folder, a CSV, a shard pattern, a COCO or YOLO file, or file.py:name."
+
+
+def _option(name: str, metavar: str, text: str, **more: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False, **more)
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+RequiredTarget = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGETS)]
+Target = Annotated[
+    str | None,
+    typer.Argument(metavar="TARGET", help=f"{_TARGETS} By default, a built-in sample."),
+]
+Size = Annotated[str | None, _option("--size", "N|HxW", "Decode to this size.  [default: 224]")]
+Batch = Annotated[int | None, _option("--batch", "N", "Samples in a batch.  [default: 64]", min=1)]
+Image = Annotated[str | None, _option("--image", "KEY", "The images' CSV column or shard key.")]
+Label = Annotated[str | None, _option("--label", "KEY", "The labels' CSV column or shard key.")]
+Masks = Annotated[
+    str | None, _option("--masks", "FOLDER|KEY", "The masks' folder, CSV column or shard key.")
+]
+Root = Annotated[
+    str | None, _option("--root", "FOLDER", "Where a CSV's or COCO file's image paths start.")
+]
+
+
+def positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise typer.BadParameter(f"it must be a number above 0, not {value:g}.")
+    return value
+
+
+def writable(path: Path | None) -> Path | None:
+    """Refuse a file that can't be written before the work, and not after it."""
+    if path is None:
+        return None
+    path = Path(os.path.abspath(os.path.expanduser(path)))
+    if path.is_dir():
+        raise typer.BadParameter(f"{path} is a folder. Give a file's name.")
+    folder = next(parent for parent in path.parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise typer.BadParameter(f"{folder} is not a folder that can be written to.")
+    return path

@@ -1,0 +1,53 @@
+"""gpupipe preview"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpupipe.cli import options
+from gpupipe.cli.output import Outcome, line, working
+from gpupipe.cli.targets import Layout, built, summary, training_pipeline
+
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+def preview(
+    target: options.Target = None,
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="FILE", callback=options.writable, help="The picture: .png, .jpg or .webp."
+        ),
+    ] = Path("preview.png"),
+    samples: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Originals.")] = 6,
+    variations: Annotated[
+        int, typer.Option(metavar="N", min=1, max=16, help="Augmentations of each.")
+    ] = 4,
+    seed: Annotated[int, typer.Option(metavar="N", help="Another gives other draws.")] = 0,
+    size: options.Size = None,
+    batch: options.Batch = None,
+    image: options.Image = None,
+    label: options.Label = None,
+    masks: options.Masks = None,
+    root: options.Root = None,
+    as_json: options.Json = False,
+) -> Outcome:
+    """Draw samples beside their augmentations.
+
+    Labels, masks, boxes and keypoints are drawn on top, and normalisation is undone.
+    """
+    if out.suffix.lower() not in _FORMATS:
+        raise ValueError(f"--out must end in {', '.join(_FORMATS)}, but got {out.name}.")
+    pipeline, _ = training_pipeline(target, Layout(image, label, masks, root), size, batch)
+    from gpupipe import storage
+
+    loader = built(pipeline, seed)
+    with working("Drawing"):
+        picture = loader.preview(samples, variations)
+    with storage.replacing(out) as file:
+        picture.save(file, _FORMATS[out.suffix.lower()], quality=92)
+    data = {"path": out, "source": summary(pipeline)}
+    return Outcome(data, [line("Source:", summary(pipeline)), line("Saved:", str(out))])

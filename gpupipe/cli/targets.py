@@ -1,0 +1,119 @@
+"""From TARGET and its options to a pipeline."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gpupipe.cli import user_code
+from gpupipe.cli.output import working
+from gpupipe.errors import warn
+
+if TYPE_CHECKING:
+    from gpupipe.loader import Loader
+    from gpupipe.pipeline import Pipeline
+
+SIZE, BATCH = (224, 224), 64
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a data target keeps its parts, if not in the usual places."""
+
+    image: str | None = None
+    label: str | None = None
+    masks: str | None = None
+    root: str | None = None
+
+    def allow(self, kind: str, *names: str) -> None:
+        """Refuse the options that would do nothing."""
+        for name, value in vars(self).items():
+            if value is not None and name not in names:
+                raise ValueError(f"--{name} doesn't apply to {kind}. Leave it out.")
+
+
+def open_target(target: str | None, layout: Layout) -> Pipeline:
+    """The user's own pipeline, or else one that has only a source."""
+    is_code = target is not None and user_code.is_reference(target)
+    if target is not None and not is_code:
+        _require_existing(target)
+    with working("Starting TensorFlow"):
+        from gpupipe.cli.data_targets import read_data
+
+    if target is None:
+        target = _sample()
+    if is_code:
+        layout.allow("a pipeline from a Python file")
+        return _with_labels(user_code.pipeline(target))
+    return _with_labels(read_data(target, layout))
+
+
+def training_pipeline(
+    target: str | None, layout: Layout, size: str | None, batch: int | None
+) -> tuple[Pipeline, bool]:
+    """A pipeline that can be built, and whether it is the typical recipe over bare data."""
+    shape = SIZE if size is None else _parse_size(size)
+    pipeline = open_target(target, layout)
+    if _is_bare(pipeline):
+        from gpupipe.tuning.typical import typical_pipeline
+
+        return typical_pipeline(pipeline, shape, batch or BATCH), True
+    if size is not None or batch is not None:
+        raise ValueError(f"--size and --batch are for data, and {target} has a recipe of its own.")
+    return pipeline, False
+
+
+def built(pipeline: Pipeline, seed: int = 0) -> Loader:
+    if pipeline._recipe.cache is not None:
+        return pipeline.build(seed)  # Filling a cache shows its own progress.
+    with working("Building the pipeline"):
+        return pipeline.build(seed)
+
+
+def summary(pipeline: Pipeline) -> str:
+    """How the target was read."""
+    source = pipeline._recipe.source
+    return f"{source.kind} {source.location}"
+
+
+def _is_bare(pipeline: Pipeline) -> bool:
+    return set(pipeline._calls) <= {"labels", "filter", "split", "options"}
+
+
+def _sample() -> str:
+    from gpupipe.tuning.sample import ensure_sample
+
+    with working("Painting the built-in sample") as update:
+        return str(ensure_sample(update))
+
+
+def _require_existing(target: str) -> None:
+    is_pattern = re.search(r"://|[*?[{]", target)
+    if not is_pattern and not os.path.exists(os.path.expanduser(target)):
+        raise ValueError(f"{target or 'An empty TARGET'} does not exist. Check the path.")
+
+
+def _parse_size(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9][0-9]{0,4})(?:[x×,]([1-9][0-9]{0,4}))?", text.strip().lower())
+    if not found:
+        raise ValueError(f"--size must be like 224, or 480x640 for height and width, not {text!r}.")
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _with_labels(pipeline: Pipeline) -> Pipeline:
+    """Bare data has no way to say what ambiguous labels are, so take a mode that fits, aloud."""
+    source = pipeline._recipe.source
+    if pipeline._recipe.label_mode is not None or not _is_bare(pipeline):
+        return pipeline
+    for mode in (None, "float", "int", "multi_hot"):
+        try:
+            source.labels(mode)
+        except ValueError:
+            continue
+        if mode is None:
+            break
+        warn(f'The labels are ambiguous, and are read here as with .labels("{mode}").')
+        return pipeline.labels(mode)
+    return pipeline
