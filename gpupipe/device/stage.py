@@ -181,6 +181,11 @@ def _check_order(steps: Sequence[Step]) -> None:
                 "Geometry after CutMix would change how much of the patch is in view, and the "
                 "labels would be wrong. Move CutMix after all geometry."
             )
+        if pasted and isinstance(each, CutMix):
+            raise ValueError(
+                "A chain takes only one CutMix: a second patch could hide the first, and the "
+                "labels would be wrong."
+            )
         pasted |= isinstance(each, CutMix)
         if isinstance(each, Cast):
             if place != len(steps) - 1:

@@ -79,10 +79,12 @@ class GaussianBlur(ColorTransform):
 
 
 def _mirrored(image: tf.Tensor, margin: int) -> tf.Tensor:
-    while margin:
-        step = min(margin, *image.shape[1:3])
-        image = tf.pad(image, [(0, 0), (step, step), (step, step), (0, 0)], "SYMMETRIC")
-        margin -= step
+    """A margin that is wider than the image takes several reflections."""
+    rows = columns = margin
+    while rows or columns:
+        down, across = min(rows, image.shape[1]), min(columns, image.shape[2])
+        image = tf.pad(image, [(0, 0), (down, down), (across, across), (0, 0)], "SYMMETRIC")
+        rows, columns = rows - down, columns - across
     return image
 
 

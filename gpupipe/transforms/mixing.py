@@ -91,7 +91,8 @@ class _Mix(BatchTransform, abc.ABC):
         mixed, share = self._combine(batch, unmixed, partner, share, step.draws)
         if "label" in batch:
             own, others = (_soft_labels(self._name, it, classes) for it in (batch, unmixed))
-            mixed["label"] = _towards(own, tf.gather(others, partner), share)
+            blended = _towards(own, tf.gather(others, partner), share)
+            mixed["label"] = tf.where(share[:, None] > 0, blended, own)
         return mixed
 
     def _check_targets(self, batch: Batch) -> None:
