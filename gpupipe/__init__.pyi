@@ -13,6 +13,8 @@ from .readers import from_tar as from_tar
 from .readers import from_tfrecord as from_tfrecord
 from .readers import from_voc as from_voc
 from .readers import from_yolo as from_yolo
+from .training.distribute import input_fn as input_fn
+from .training.estimator import wrap_model_fn as wrap_model_fn
 from .training.fitting import fit as fit
 from .training.inference import evaluate as evaluate
 from .training.inference import predict as predict

@@ -25,6 +25,19 @@ def constant(values: np.ndarray | tf.Tensor) -> tf.Tensor:
         return tf.constant(values)
 
 
+def dataset(samples: tf.data.Dataset) -> tf.data.Dataset:
+    """A dataset that the graph being built can use. A `Session` needs a copy of an eager one."""
+    handle = tf.data.experimental.to_variant(samples)
+    if not lanes.in_v1_graph() or tf.is_symbolic_tensor(handle):
+        return samples
+    definition = lanes.eagerly(
+        lambda: tf.raw_ops.DatasetToGraphV2(input_dataset=handle, external_state_policy=1).numpy()
+    )  # the policy lets a dataset's random ops through
+    with tf.init_scope(), tf.device(HOST):
+        copy = tf.raw_ops.DatasetFromGraph(graph_def=definition)
+        return tf.data.experimental.from_variant(copy, samples.element_spec)
+
+
 def _as_bytes(text: str | bytes) -> bytes:
     return text if isinstance(text, bytes) else text.encode("utf-8", "surrogateescape")
 

@@ -139,7 +139,8 @@ class Reader:
                 joined[PROBLEM] = tf.where(finite, joined.get(PROBLEM, ""), _not_finite(name))
             return joined
 
-        samples = tf.data.Dataset.zip((source.dataset(), self._tickets(order, 0))).map(join)
+        stream = bridge.dataset(source.dataset())
+        samples = tf.data.Dataset.zip((stream, self._tickets(order, 0))).map(join)
         for keep in self._plan.stream_filters:
             samples = samples.filter(tf.function(keep))
         index, count = self._plan.shard

@@ -1,0 +1,174 @@
+"""Host batches for code that wants a dataset function: `tf.distribute` and Estimator."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from gpupipe import arguments, lanes
+from gpupipe.device.placement import HOST
+from gpupipe.errors import warn
+from gpupipe.host import batching
+from gpupipe.host.datasets import FOREVER
+from gpupipe.host.plan import Plan, Position
+from gpupipe.loader import Loader
+from gpupipe.pipeline import Pipeline
+from gpupipe.transforms.base import Batch
+
+TRAIN = "train"  # tf.estimator.ModeKeys.TRAIN
+
+# `estimator.train(gp.input_fn(pipeline))` in a loop must not fill a cache each time.
+_built: weakref.WeakKeyDictionary[Pipeline, dict[int, Loader]] = weakref.WeakKeyDictionary()
+# The loader behind the input of each TensorFlow 1 graph.
+feeding: weakref.WeakKeyDictionary[tf.Graph, Loader] = weakref.WeakKeyDictionary()
+
+
+def input_fn(
+    pipeline: Pipeline | Loader, seed: int | None = None, *, step: int | tf.Tensor | None = None
+) -> Callable[..., tf.data.Dataset]:
+    """A function for `strategy.distribute_datasets_from_function` or an Estimator.
+
+    Its dataset holds host batches, not yet augmented: this worker's shard, with each batch cut
+    into a part for each of the worker's replicas. A pass over it is one epoch, or endless with
+    `repeat()`, and in eager code the next pass is the next epoch.
+
+    Args:
+        pipeline: A pipeline, which is built once, or a loader.
+        seed: The seed to build a pipeline with, 0 by default. All workers need the same.
+        step: Training steps already taken, from 0, such as a restored `optimizer.iterations`.
+            An Estimator's training reads it from the latest checkpoint.
+    """
+    whole = _loader_of(pipeline, seed)
+    if tf.is_tensor(step) or hasattr(step, "numpy"):
+        step = step.numpy().item()  # type: ignore[union-attr]
+    given = None if step is None else arguments.whole_number("step", step, 0)
+
+    @functools.cache
+    def worker(index: int, count: int) -> tuple[Loader, tf.Variable]:
+        return _own_shard(whole, index, count), lanes.eagerly(_counter)
+
+    def host_batches(
+        input_context: tf.distribute.InputContext | None = None,
+        mode: str | None = None,
+        config: Any = None,
+    ) -> tf.data.Dataset:
+        context = input_context or tf.distribute.InputContext()
+        loader, passes = worker(context.input_pipeline_id, context.num_input_pipelines)
+        start = _position(loader._plan, _steps_taken(mode, config) if given is None else given)
+        if lanes.in_v1_graph():
+            feeding[tf.compat.v1.get_default_graph()] = loader
+            batches = _from(loader, start.epoch, start.step, start.sample)
+        else:
+            batches = _epoch_by_epoch(loader, start, passes)
+        batches = _for_replicas(
+            batches, context.num_replicas_in_sync // context.num_input_pipelines
+        )
+        if not loader._recipe.repeat:
+            return batches
+        # Knowing that, a strategy doesn't ask all workers in every step whether their data ended.
+        return batches.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
+
+    return host_batches
+
+
+def _loader_of(pipeline: Pipeline | Loader, seed: int | None) -> Loader:
+    if isinstance(pipeline, Loader):
+        if seed not in (None, pipeline._plan.seed):
+            raise ValueError(
+                f"seed={seed!r} can't change a loader built with seed={pipeline._plan.seed}. "
+                "Leave it out, or pass the pipeline."
+            )
+        return pipeline
+    if not isinstance(pipeline, Pipeline):
+        raise TypeError(f"input_fn takes a Pipeline or a Loader, not {type(pipeline).__name__}.")
+    loaders = _built.setdefault(pipeline, {})
+    seed = 0 if seed is None else arguments.whole_number("seed", seed, -(2**63))
+    if seed not in loaders:
+        loaders[seed] = pipeline.build(seed)
+    return loaders[seed]
+
+
+def _own_shard(loader: Loader, index: int, count: int) -> Loader:
+    given = loader._recipe.shard
+    if count == 1 or given == (index, count):
+        return loader
+    if given != (0, 1):
+        raise ValueError(
+            f"This is worker {index} of {count}, but its pipeline has shard{given}. Leave it out."
+        )
+    return lanes.eagerly(lambda: loader._sharded(index, count))
+
+
+def _steps_taken(mode: str | None, config: Any) -> int:
+    """From the checkpoint, since under a strategy the input is built before the global step."""
+    if mode == TRAIN and config is not None:
+        latest = tf.train.latest_checkpoint(config.model_dir)
+        name = tf.compat.v1.GraphKeys.GLOBAL_STEP
+        return 0 if latest is None else int(tf.train.load_variable(latest, name))
+    counts_steps = lanes.in_v1_graph() and tf.compat.v1.train.get_global_step() is not None
+    if mode in (None, TRAIN) and counts_steps:
+        warn(
+            "gp.input_fn's function got no `mode` and `config`, so training starts at the first "
+            "batch after every restart. Hand it to the Estimator unwrapped, or give step=."
+        )
+    return 0
+
+
+def _position(plan: Plan, step: int) -> Position:
+    if plan.size is None or plan.skips or plan.service:
+        # Counting can't tell the place. No earlier run has got as far as this epoch.
+        return Position(step)
+    epoch, step = divmod(step, plan.steps(plan.size))
+    return Position(epoch, step, batching.samples_before(plan, plan.size, step))
+
+
+def _from(
+    loader: Loader, epoch: int | tf.Tensor, step: int | tf.Tensor, sample: int | tf.Tensor
+) -> tf.data.Dataset:
+    """Careful, as nothing of ours is there to catch a decoder's error and name its file."""
+    stop = FOREVER if loader._recipe.repeat else epoch + 1
+    return loader._host.plain(epoch, stop, loader._speed, True, step, sample)
+
+
+def _counter() -> tf.Variable:
+    with tf.device(HOST):
+        return tf.Variable(0, dtype=tf.int64, trainable=False)
+
+
+def _epoch_by_epoch(loader: Loader, start: Position, passes: tf.Variable) -> tf.data.Dataset:
+    """A strategy calls a dataset function once, so the dataset itself must move on."""
+
+    @tf.autograph.experimental.do_not_convert
+    def one_pass(_: tf.Tensor) -> tf.data.Dataset:
+        earlier = passes.assign_add(1) - 1
+        resumes = tf.cast(tf.equal(earlier, 0), tf.int64)
+        return _from(loader, start.epoch + earlier, start.step * resumes, start.sample * resumes)
+
+    options = _from(loader, 0, 0, 0).options()  # only the outermost dataset's are heeded
+    with tf.device(HOST):
+        return tf.data.Dataset.range(1).flat_map(one_pass).with_options(options)
+
+
+def _for_replicas(batches: tf.data.Dataset, replicas: int) -> tf.data.Dataset:
+    """Each batch as `replicas` nearly equal parts, so that a batch stays one step."""
+    if replicas == 1:
+        return batches
+    size = batches.element_spec["index"].shape[0]
+    rows = size // replicas if size and size % replicas == 0 else None
+
+    @tf.autograph.experimental.do_not_convert
+    def part(number: tf.Tensor, batch: Batch) -> Batch:
+        count, replica = tf.size(batch["index"], tf.int64), number % replicas
+        start, stop = (-(-count * edge // replicas) for edge in (replica, replica + 1))
+        return {k: tf.ensure_shape(v[start:stop], [rows, *v.shape[1:]]) for k, v in batch.items()}
+
+    @tf.autograph.experimental.do_not_convert
+    def copies(batch: Batch) -> tf.data.Dataset:
+        return tf.data.Dataset.from_tensors(batch).repeat(replicas)
+
+    with tf.device(HOST):
+        return batches.flat_map(copies).enumerate().map(part)

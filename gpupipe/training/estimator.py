@@ -1,0 +1,117 @@
+"""The device stage inside an Estimator's `model_fn`, since its `input_fn` is pinned to the CPU."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from gpupipe.device.augmenter import Augmenter
+from gpupipe.loader import Loader
+from gpupipe.pipeline import Pipeline
+from gpupipe.recipe import Recipe, describe
+from gpupipe.training.distribute import TRAIN, feeding
+from gpupipe.training.layer import _fixed_part
+from gpupipe.transforms.base import Batch
+
+_HOOKS = {"train": "training_hooks", "eval": "evaluation_hooks", "infer": "prediction_hooks"}
+
+
+def wrap_model_fn(
+    model_fn: Callable[..., Any],
+    pipeline: Pipeline | Loader,
+    *,
+    x: str | None = None,
+    y: str = "label",
+) -> Callable[..., Any]:
+    """A `model_fn` that first augments the batches of `gp.input_fn`, on the replica's device.
+
+    Evaluation and prediction run the transforms of the pipeline that feeds them. Input from
+    elsewhere, as in an exported model, gets the training pipeline's with nothing random.
+
+    Args:
+        model_fn: An Estimator's model function.
+        pipeline: The training pipeline, or its loader.
+        x: The entry of a batch to pass as `features`, such as `"image"`. By default, the dict.
+        y: The entry to pass as `labels`.
+    """
+    if not callable(model_fn):
+        raise TypeError(f"wrap_model_fn takes a model_fn first, not {type(model_fn).__name__}.")
+    if not isinstance(pipeline, Pipeline | Loader):
+        raise TypeError(
+            f"wrap_model_fn takes a Pipeline or a Loader, not {type(pipeline).__name__}."
+        )
+    recipe, taken = pipeline._recipe, inspect.signature(model_fn).parameters
+
+    def augmenting(features: Any, labels: Any, mode: str, **rest: Any) -> Any:
+        batch = dict(features) if isinstance(features, Mapping) else {"image": features}
+        if labels is not None:
+            batch[y] = labels
+        loader = feeding.get(tf.compat.v1.get_default_graph())
+        with tf.name_scope("gpupipe"):
+            if loader is None:
+                batch = _augment_foreign(recipe, batch, mode)
+            else:
+                if mode == TRAIN:
+                    _require_same_transforms(recipe, loader._recipe)
+                batch = loader.augmenter(batch)
+        given = {
+            "features": batch if x is None else _entry("x", x, batch),
+            "labels": _labels(y, batch, mode),
+            "mode": mode,
+        }
+        spec = model_fn(**{name: value for name, value in given.items() if name in taken}, **rest)
+        return spec if loader is None else _telling_losses(spec, mode, loader)
+
+    # An Estimator passes, and complains of, what it finds in the signature.
+    names = ["features", "labels", "mode", *(n for n in ("params", "config") if n in taken)]
+    augmenting.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    )
+    return augmenting
+
+
+def _augment_foreign(recipe: Recipe, batch: Batch, mode: str) -> Batch:
+    stage, seed = recipe.plan(0).stage, None
+    if mode != TRAIN:
+        stage = replace(stage, transforms=_fixed_part(stage))
+    elif "key" not in batch:
+        replica = tf.distribute.get_replica_context()
+        seed = tf.compat.v1.train.get_global_step() * replica.num_replicas_in_sync
+        seed += tf.cast(replica.replica_id_in_sync_group, tf.int64)
+    # An exported model may be served by a runtime that has no XLA.
+    engine = recipe.options.get("engine", "auto") if mode == TRAIN else "graph"
+    return Augmenter._of(stage, engine, recipe.options.get("device"))(batch, seed)
+
+
+def _require_same_transforms(wrapped: Recipe, fed: Recipe) -> None:
+    if describe(wrapped.stage) != describe(fed.stage):
+        raise ValueError(
+            f"wrap_model_fn's pipeline augments with {describe(wrapped.stage)}, but the one in "
+            f"training's input_fn with {describe(fed.stage)}. Give both the same pipeline."
+        )
+
+
+def _entry(argument: str, name: str, batch: Batch) -> Any:
+    if name not in batch:
+        raise ValueError(f"{argument}={name!r}, but the batches hold only {sorted(batch)}.")
+    return batch[name]
+
+
+def _labels(y: str, batch: Batch, mode: str) -> Any:
+    if mode == "infer":
+        return None
+    return batch.get(y) if y == "label" else _entry("y", y, batch)
+
+
+def _telling_losses(spec: Any, mode: str, loader: Loader) -> Any:
+    class TellLosses(tf.compat.v1.train.SessionRunHook):
+        def end(self, session: Any) -> None:
+            loader._tell_losses()
+
+    if not loader._plan.skips:
+        return spec
+    return spec._replace(**{_HOOKS[mode]: (*(getattr(spec, _HOOKS[mode]) or ()), TellLosses())})
