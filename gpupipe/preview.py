@@ -33,7 +33,7 @@ def draw_preview(
     classes: Names,
     box_classes: Names,
 ) -> Image.Image:
-    """A row for each sample: the original, then each of its views in each of `augmented`."""
+    """A row for each sample: the original, then each view that each of `augmented` has."""
     count = len(originals["image"])
     if count == 0:
         raise ValueError("There are no samples to preview.")
@@ -43,7 +43,7 @@ def draw_preview(
     columns = [originals]
     for batch in augmented:
         plain = {**batch, "image": _undo_rescaling(batch["image"], stage)}
-        columns += [_rows(plain, slice(n * count, (n + 1) * count)) for n in range(stage.views)]
+        columns += [_rows(plain, slice(n, n + count)) for n in range(0, len(plain["image"]), count)]
 
     # One scale for all, so that a crop looks as much smaller as it is.
     frame = np.max([column["image"].shape[1:3] for column in columns], axis=0)
