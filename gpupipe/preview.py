@@ -22,7 +22,7 @@ Color = tuple[int, int, int]
 _SHORTEST, _LONGEST = 160, 320  # the limits of a picture's longer side
 _LINE, _GAP = 18, 8
 _PAPER, _INK = (245, 245, 245), (30, 30, 30)
-_MASK_OPACITY = 0.45
+_MASK_OPACITY = 100  # of 255
 
 
 def draw_preview(
@@ -97,6 +97,7 @@ def _picture(sample: Arrays, scale: float, mask_fill: int, box_classes: Names) -
     picture = picture.resize((width, height), resampling)
     if "mask" in sample:
         tint = _tint(sample["mask"], mask_fill).resize(picture.size, Image.Resampling.NEAREST)
+        tint = _outlined(tint)
         picture.paste(tint, mask=tint)
     pen, factors = ImageDraw.Draw(picture), np.array(picture.size) / frame
     if "boxes" in sample:
@@ -124,11 +125,21 @@ def _tint(mask: np.ndarray, fill: int) -> Image.Image:
     else:
         classes, strength = values, values != 0
     found, places = np.unique(classes, return_inverse=True)
-    colors = np.array([_color(int(each)) for each in found])[places.reshape(values.shape)]
-    layer = np.dstack([colors, strength * (255 * _MASK_OPACITY)])
+    colors = np.array([_color(int(each) - 1) for each in found])[places.reshape(values.shape)]
+    layer = np.dstack([colors, strength * _MASK_OPACITY])
     if fill:
-        layer[(planes == fill).all(axis=-1)] = 255, 255, 255, 255 * _MASK_OPACITY
+        layer[(planes == fill).all(axis=-1)] = 255, 255, 255, _MASK_OPACITY
     return Image.fromarray(layer.astype(np.uint8))
+
+
+def _outlined(tint: Image.Image) -> Image.Image:
+    """Without a solid rim, a tint passes for the image's own colour."""
+    layer = np.array(tint)
+    around = np.pad(layer, [(1, 1), (1, 1), (0, 0)], "edge")
+    neighbours = [around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]]
+    rim = (np.array(neighbours) != layer).any(axis=(0, 3)) & (layer[..., 3] == _MASK_OPACITY)
+    layer[rim, 3] = 255
+    return Image.fromarray(layer)
 
 
 def _draw_boxes(

@@ -81,7 +81,7 @@ def test_large_images_are_reduced(shape, size):
 def test_each_value_of_a_mask_has_its_own_colour_and_0_is_clear():
     mask = np.zeros((1, 16, 16), "uint8")
     mask[0, 2:4], mask[0, 8, 3], mask[0, 15] = 1, 2, 255
-    picture = cell(draw(grey(mask=mask), mask_fill=255))[::10, ::10]
+    picture = cell(draw(grey(mask=mask), mask_fill=255))[5::10, 5::10]
     np.testing.assert_array_equal(marked(picture), mask[0] != 0)
     assert len(np.unique(picture.reshape(-1, 3), axis=0)) == 4
     assert np.ptp(picture[15, 0]) == 0  # the ignore label has no hue
@@ -92,7 +92,7 @@ def test_each_value_of_a_mask_has_its_own_colour_and_0_is_clear():
 )
 def test_masks_may_be_bool_soft_or_a_channel_for_each_class(form):
     mask = np.eye(16, dtype=bool)[None]
-    np.testing.assert_array_equal(marked(cell(draw(grey(mask=form(mask))))[::10, ::10]), mask[0])
+    np.testing.assert_array_equal(marked(cell(draw(grey(mask=form(mask))))[5::10, 5::10]), mask[0])
 
 
 def test_boxes_are_outlined_and_named_but_padding_is_not(written):

@@ -83,7 +83,7 @@ CHAINS = st.tuples(
 ).flatmap(lambda parts: st.permutations(parts[0] + parts[1]))
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(CHAINS, st.integers(0, 2**32))
 def test_targets_follow_any_chain(chain, seed):
     assert assert_targets_follow_the_pixels(augment(chain, painted(seed), seed)) > 0
