@@ -9,6 +9,7 @@ import math
 import os
 import re
 import sys
+import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -39,6 +40,7 @@ for _command in (
 
 # The library's advice names Python arguments. Some have no option here.
 _PYTHON_ADVICE = re.compile(r"\b(classes|split|label_sep|max_value|max_pixels)=|\.labels\(")
+_IN_USER_CODE = "in user code:"  # how TensorFlow starts an error from a function that it traces
 
 
 @app.callback(invoke_without_command=True)
@@ -95,7 +97,9 @@ def _failure(error: Exception) -> Outcome:
         return _error(str(error), BAD_DATA, path=error.path, reason=error.reason)
     if isinstance(error, OSError) and error.filename:
         return _error(f"{error.filename}: {error.strerror}.", BAD_USAGE)
-    if isinstance(error, ValueError | TypeError | ImportError | OSError):
+    if isinstance(error, ValueError | TypeError | ImportError | OSError) or _IN_USER_CODE in str(
+        error
+    ):
         return _error(_gist(error), BAD_USAGE)
     if type(error) is RuntimeError:
         return _error(_gist(error), BAD_DATA)
@@ -104,13 +108,19 @@ def _failure(error: Exception) -> Outcome:
 
 
 def _gist(error: Exception) -> str:
-    """The message on one line, less any Python stack that TensorFlow has put into it."""
-    text = re.sub(r'^\s*File ".*", line \d+.*(\n {5,}.*)?', "", str(error), flags=re.MULTILINE)
-    return " ".join(filter(None, map(str.strip, text.splitlines())))
+    """The message on one line. Of a stack that TensorFlow put in it, the user's line stays."""
+    text = str(error).replace(_IN_USER_CODE, "")
+    frame = re.compile(r'^\s*File "(.*)", line (\d+).*(?:\n {8,}.*)?', re.MULTILINE)
+    libraries = (*gpupipe.__path__, sysconfig.get_path("purelib"))
+    places = [place for place in frame.findall(text) if not place[0].startswith(libraries)]
+    place = [f"{file}, line {number}:" for file, number in places[-1:]]
+    return " ".join(filter(None, map(str.strip, [*place, *frame.sub("", text).splitlines()])))
 
 
 def _error(message: str, code: int, hint: str = "", **details: str) -> Outcome:
-    if _PYTHON_ADVICE.search(message):
+    if found := re.search(r"\b(image|label|root)=(?!None)", message):
+        hint = f"On the command line, {found[0]} is --{found[1]}."
+    elif _PYTHON_ADVICE.search(message):
         hint = "To pass Python arguments, write the pipeline in a file and give file.py:name."
     show([line("Error:", message, "bold red"), *filter(None, [hint])], stderr)
     return Outcome({"error": message, **details}, [], code)

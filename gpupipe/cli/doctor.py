@@ -74,7 +74,7 @@ def _describe_gpu(gpu: dict[str, Any]) -> str:
         gpu["compute_capability"] and f"compute capability {gpu['compute_capability']}",
         gpu["memory_mib"] and f"{gpu['memory_mib']:,} MiB",
         "seen by TensorFlow" if gpu["visible"] else "not seen by TensorFlow",
-        gpu["supported"] is False and "not supported by this build",
+        "not supported by this build" * (gpu["supported"] is False),
     ]
     return ", ".join(filter(None, parts))
 
