@@ -163,7 +163,7 @@ class Augmenter:
     def _run(self, batch: Batch) -> Batch:
         if lanes.inside_xla():
             self._inlined = True
-            return self._stage.run(batch, fused=True)
+            return self._stage.run(batch, fused=True, cpu=placement.is_cpu(self._device))
         if self._batch_size is None or not tf.executing_eagerly():
             return self._run_on_engine(batch)
         count = batch["key"].shape[0]
@@ -182,7 +182,7 @@ class Augmenter:
         if self._engine is None:
             specs = {name: tf.TensorSpec.from_tensor(value) for name, value in batch.items()}
             self._engine = choose_engine(self._stage, self._wanted, specs, self._device)
-        return self._engine.run(batch)
+        return self._engine.call(batch)
 
     def _run_padded(self, batch: Batch, count: int, size: int) -> Batch:
         padded = {

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from gpupipe import lanes
 from gpupipe.device import placement
+from gpupipe.device.recycling import Recycling
 from gpupipe.device.stage import Stage
 from gpupipe.transforms.base import Batch
 
@@ -21,16 +22,21 @@ ENGINES = ("xla", "graph")
 class Engine:
     name: str
     why: str
-    run: Callable[[Batch], Batch]
+    run: Callable[[Batch], Batch]  # the `tf.function` itself
+    call: Callable[[Batch], Batch]  # the fastest way to run it
 
 
-def compile_stage(stage: Stage, engine: str) -> Callable[[Batch], Batch]:
+def compile_stage(stage: Stage, engine: str, cpu: bool = False) -> Callable[[Batch], Batch]:
     fused = engine == "xla"
     # TensorFlow counts traces by code object, and would warn that many stages are one function
     # being retraced. A partial has no code object.
-    augment: Any = functools.partial(stage.run, fused=fused)
+    augment: Any = functools.partial(_run_stage, stage, fused, cpu)
     augment.__name__ = "augment"
     return tf.function(augment, jit_compile=fused, autograph=False)
+
+
+def _run_stage(stage: Stage, fused: bool, cpu: bool, batch: Batch) -> Batch:
+    return stage.run(batch, fused, cpu)
 
 
 def choose_engine(
@@ -38,16 +44,18 @@ def choose_engine(
 ) -> Engine:
     """The first engine that runs a batch of zeros. That also compiles it for these shapes."""
     failures: dict[str, str] = {}
+    cpu = placement.is_cpu(device)
     for name in ENGINES if wanted == "auto" else (wanted,):
-        run = compile_stage(stage, name)
+        run = compile_stage(stage, name, cpu)
+        call = Recycling(run) if cpu and name == "xla" else run
         try:
-            lanes.eagerly(functools.partial(_trial, run, specs, device))
+            lanes.eagerly(functools.partial(_trial, call, specs, device))
         except tf.errors.OpError as error:
             failures[name] = _gist(error)
             continue
         if failures:
-            return Engine(name, f"XLA failed its trial run: {failures['xla']}", run)
-        return Engine(name, "passed its trial run", run)
+            return Engine(name, f"XLA failed its trial run: {failures['xla']}", run, call)
+        return Engine(name, "passed its trial run", run, call)
     tried = " ".join(f'Engine "{name}" failed: {why}.' for name, why in failures.items())
     other = "" if wanted == "auto" else 'engine="auto" tries the other one too. '
     raise RuntimeError(

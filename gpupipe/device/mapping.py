@@ -68,7 +68,7 @@ class Mapping:
         y = tf.reshape(tf.range(self.size[0], dtype=tf.float32), [1, -1, 1])
         x = tf.reshape(tf.range(self.size[1], dtype=tf.float32), [1, 1, -1])
         if not self.fields:
-            return self.pixel_matrix().apply(x, y)
+            return self.pixel_matrix().settled().apply(x, y)
         x, y = self.backward(x + 0.5, y + 0.5)
         return x - 0.5, y - 0.5
 

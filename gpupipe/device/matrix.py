@@ -13,7 +13,9 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from gpupipe import lanes
 from gpupipe.transforms.base import Rows
+from gpupipe.transforms.fusion import computed_once
 
 Entry: TypeAlias = float | tf.Tensor
 
@@ -82,6 +84,17 @@ class Matrix:
 
         pairs = zip(self.rows, Matrix().rows, strict=True)
         return Matrix(tuple(tuple(map(pick, row, resting)) for row, resting in pairs))
+
+    def settled(self) -> Matrix:
+        """The same matrix, which XLA won't work out again, draws and all, for each pixel."""
+        varying = [entry for row in self.rows for entry in row if tf.is_tensor(entry)]
+        if not varying or not lanes.inside_xla():
+            return self
+        zeros = sum(map(tf.zeros_like, varying))  # an entry may be one for the whole batch
+        stacked = tf.stack([tf.cast(entry + zeros, tf.float32) for entry in varying])
+        stored = iter(tf.unstack(computed_once(stacked)))
+        rows = ((next(stored) if tf.is_tensor(e) else e for e in row) for row in self.rows)
+        return Matrix(tuple(map(tuple, rows)))
 
     def _cofactor(self, row: int, column: int) -> Entry:
         return _cross(*(self.rows[(row + i) % 3][(column + j) % 3] for i in (1, 2) for j in (1, 2)))

@@ -28,6 +28,11 @@ def find_device(wanted: str | None) -> str:
     )
 
 
+def is_cpu(device: str | None) -> bool:
+    """Whether ops for `device` run on a CPU. Unlike `find_device`, this starts no GPU."""
+    return "CPU" in device.upper() if device else not tf.config.get_visible_devices("GPU")
+
+
 def _short(name: str) -> str:
     spec = tf.DeviceSpec.from_string(name)
     return f"/device:{str(spec.device_type).upper()}:{spec.device_index}"

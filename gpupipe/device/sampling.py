@@ -3,27 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
+
+from gpupipe.transforms.fusion import computed_once
 
 # Float error must not decide a tie, or the engines would pick different pixels.
 _TIE_BIAS = 0.5 + 2**-9
 
 
+@dataclass(frozen=True)
+class Backend:
+    """What will run the ops. It changes how they are written, and never the result."""
+
+    fused: bool  # XLA compiles them
+    cpu: bool = False
+
+    def tabled(self, values: tf.Tensor) -> tf.Tensor:
+        """On a CPU, XLA works out all that leads to an address one pixel at a time.
+
+        A pass of its own is vectorised, and twice as fast. On a GPU it would only add traffic.
+        """
+        return computed_once(values) if self.fused and self.cpu else values
+
+
 def bilinear(
-    image: tf.Tensor, x: tf.Tensor, y: tf.Tensor, fill: str, value: Sequence[float], fused: bool
+    image: tf.Tensor,
+    x: tf.Tensor,
+    y: tf.Tensor,
+    fill: str,
+    value: Sequence[float],
+    backend: Backend,
 ) -> tf.Tensor:
     """float32 pixels from between the four around each `x, y`, in the image's own units."""
     height, width = image.shape[1:3]
-    left, west, east = _neighbours(_bring_inside(x, width, fill), width)
-    top, north, south = _neighbours(_bring_inside(y, height, fill), height)
-    index = _flat_index(image, left, top, fused)
-    pixels = _flat_pixels(image if fused else tf.cast(image, tf.float32))
+    left, west, east = _neighbours(x, width, fill)
+    top, north, south = _neighbours(y, height, fill)
+    index = _flat_index(image, left, top, backend)
+    if _is_separable(x, y):
+        west, east, north, south = map(backend.tabled, (west, east, north, south))
+    else:
+        index = backend.tabled(index)
+    pixels = _flat_pixels(image if backend.fused else tf.cast(image, tf.float32))
     right, down = min(width - 1, 1), width * min(height - 1, 1)
 
     def tap(offset: int) -> tf.Tensor:
-        if not fused:
+        if not backend.fused:
             return tf.gather(pixels, index + offset)
         # Shifting the pixels, not the index, lets all four share one bounds check.
         shifted = pixels[offset : offset - right - down or None]
@@ -37,17 +64,27 @@ def bilinear(
 
 
 def nearest(
-    image: tf.Tensor, x: tf.Tensor, y: tf.Tensor, fill: str, value: Sequence[float], fused: bool
+    image: tf.Tensor,
+    x: tf.Tensor,
+    y: tf.Tensor,
+    fill: str,
+    value: Sequence[float],
+    backend: Backend,
 ) -> tf.Tensor:
     """The pixel under each `x, y`, in the image's own type."""
     height, width = image.shape[1:3]
     x, y = (tf.floor(_bring_inside(v, n, fill) + _TIE_BIAS) for v, n in ((x, width), (y, height)))
     column, row = _clamp(x, width - 1), _clamp(y, height - 1)
     # Unfused, a GPU gathers no narrow integers and keeps int32 in host memory.
-    wide = image.dtype if fused or image.dtype.is_floating else tf.int64
-    pixels = tf.gather(_flat_pixels(tf.cast(image, wide)), _flat_index(image, column, row, fused))
+    wide = image.dtype if backend.fused or image.dtype.is_floating else tf.int64
+    index = _flat_index(image, column, row, backend)
+    inside = tf.equal(column, x) & tf.equal(row, y)
+    if backend.fused and backend.cpu and not _is_separable(x, y):
+        # One table serves the gather and the fill.
+        marked = backend.tabled(tf.where(inside, index, tf.cast(-1, index.dtype)))
+        index, inside = tf.maximum(marked, 0), marked >= 0
+    pixels = tf.gather(_flat_pixels(tf.cast(image, wide)), index)
     if fill == "constant":
-        inside = tf.equal(column, x) & tf.equal(row, y)
         pixels = tf.where(inside[..., None], pixels, np.array(value, wide.as_numpy_dtype))
     return tf.cast(pixels, image.dtype)
 
@@ -65,22 +102,33 @@ def _bring_inside(places: tf.Tensor, length: int, fill: str) -> tf.Tensor:
     return _clamp(places, length - 1)
 
 
-def _neighbours(places: tf.Tensor, length: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def _neighbours(places: tf.Tensor, length: int, fill: str) -> tuple[tf.Tensor, ...]:
     """The first of two adjacent pixels in the image, and both weights, which fade outside it."""
+    places = _bring_inside(places, length, fill)
     first = _clamp(tf.floor(places), max(length - 2, 0))
     distance = (places - first)[..., None]
+    if fill != "constant":
+        return first, 1 - distance, distance
     near = tf.maximum(1 - tf.abs(distance), 0.0)
     far = tf.maximum(1 - tf.abs(distance - 1), 0.0) if length > 1 else tf.zeros_like(near)
     return first, near, far
+
+
+def _is_separable(x: tf.Tensor, y: tf.Tensor) -> bool:
+    """Whether nothing rotates, so that x is the same in every row and y in every column."""
+    return x.shape[1] == 1 and y.shape[2] == 1
 
 
 def _flat_pixels(image: tf.Tensor) -> tf.Tensor:
     return tf.reshape(image, [-1, image.shape[-1]])
 
 
-def _flat_index(image: tf.Tensor, column: tf.Tensor, row: tf.Tensor, fused: bool) -> tf.Tensor:
+def _flat_index(image: tf.Tensor, column: tf.Tensor, row: tf.Tensor, backend: Backend) -> tf.Tensor:
     count, height, width, channels = image.shape
     small = (count or 4096) * height * width * channels < 2**31
-    dtype = tf.int32 if fused and small else tf.int64
+    dtype = tf.int32 if backend.fused and small else tf.int64
     sample = tf.reshape(tf.range(tf.shape(image, out_type=dtype)[0]), [-1, 1, 1])
-    return (sample * height + tf.cast(row, dtype)) * width + tf.cast(column, dtype)
+    starts, columns = (sample * height + tf.cast(row, dtype)) * width, tf.cast(column, dtype)
+    if _is_separable(column, row):
+        return backend.tabled(starts) + backend.tabled(columns)
+    return starts + columns

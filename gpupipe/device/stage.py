@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from gpupipe import arguments
 from gpupipe.device.mapping import Mapping
+from gpupipe.device.sampling import Backend
 from gpupipe.device.targets import TARGETS, TargetRules, move_coordinates, warp_mask
 from gpupipe.device.warp import FILLS, Fill, to_unit, warp_image, white_of
 from gpupipe.draws import Draws, fold
@@ -75,23 +76,24 @@ class Stage:
         """The entries of a batch that `run` reads. The rest pass by."""
         return ("image", "key", *TARGETS, *(("label", "weight") if self.mixes() else ()))
 
-    def run(self, batch: Batch, fused: bool) -> Batch:
-        """Augment a batch of `inputs`. `fused` says that XLA will compile it.
+    def run(self, batch: Batch, fused: bool, cpu: bool = False) -> Batch:
+        """Augment a batch of `inputs`. `fused` says that XLA will compile it, for a `cpu` or not.
 
         With several views the results lie one after another, and an image of rank 5 brings its
         own pixels and targets for each.
         """
+        backend = Backend(fused, cpu)
         if self.views == 1:
-            return self._run_view(batch, fused)
+            return self._run_view(batch, backend)
         views = []
         for view in range(self.views):
             own = {"key": fold(batch["key"], view)}
             if batch["image"].shape.rank == 5:
                 own |= {name: batch[name][:, view] for name in ("image", *TARGETS) if name in batch}
-            views.append(self._run_view(batch | own, fused))
+            views.append(self._run_view(batch | own, backend))
         return {name: tf.concat([view[name] for view in views], 0) for name in views[0]}
 
-    def _run_view(self, batch: Batch, fused: bool) -> Batch:
+    def _run_view(self, batch: Batch, backend: Backend) -> Batch:
         batch = dict(batch)
         steps = base.unfold(self.transforms, Draws(batch.pop("key")))
         _check_order(steps)
@@ -101,7 +103,7 @@ class Stage:
             if place and not getattr(group[0].transform, "_pointwise", False):
                 batch["image"] = computed_once(batch["image"])
             if group[0].moves:
-                batch |= self._warp(batch, group, fused)
+                batch |= self._warp(batch, group, backend)
             elif group[0].mixes:
                 batch |= self._mix(batch, group)
             else:
@@ -115,7 +117,7 @@ class Stage:
             batch |= step.transform._mix(batch, unmixed, step, self.classes)
         return batch
 
-    def _warp(self, batch: Batch, steps: Iterable[Step], fused: bool) -> Batch:
+    def _warp(self, batch: Batch, steps: Iterable[Step], backend: Backend) -> Batch:
         image = batch["image"]
         base.per_channel("fill_value", self.fill.value, image)
         size = (image.shape[1], image.shape[2])
@@ -123,9 +125,9 @@ class Stage:
         for step in steps:
             mapping = mapping.then(step)
         moved = move_coordinates(batch, mapping, self.rules)
-        moved["image"] = warp_image(image, mapping, self.fill, fused)
+        moved["image"] = warp_image(image, mapping, self.fill, backend)
         if "mask" in batch:
-            moved["mask"] = warp_mask(batch["mask"], mapping, self.fill, fused)
+            moved["mask"] = warp_mask(batch["mask"], mapping, self.fill, backend)
         return moved
 
 

@@ -25,7 +25,9 @@ class TargetRules:
     keypoint_pairs: tuple[tuple[int, int], ...] = ()
 
 
-def warp_mask(mask: tf.Tensor, mapping: Mapping, fill: Fill, fused: bool) -> tf.Tensor:
+def warp_mask(
+    mask: tf.Tensor, mapping: Mapping, fill: Fill, backend: sampling.Backend
+) -> tf.Tensor:
     """`[batch, height, width]`, with or without channels."""
     dtype = mask.dtype
     least, most = (0, 1) if dtype.is_bool else (dtype.min, dtype.max)
@@ -34,12 +36,12 @@ def warp_mask(mask: tf.Tensor, mapping: Mapping, fill: Fill, fused: bool) -> tf.
             f"mask_fill={fill.mask_value} doesn't fit masks of type {dtype.name}. "
             f"Choose a value from {least} to {most}."
         )
-    if not fused and dtype == tf.int32:
+    if not backend.fused and dtype == tf.int32:
         # Even reshaping int32 would take it to host memory.
-        return tf.cast(warp_mask(tf.cast(mask, tf.int64), mapping, fill, fused), dtype)
+        return tf.cast(warp_mask(tf.cast(mask, tf.int64), mapping, fill, backend), dtype)
     planes = mask if mask.shape.rank == 4 else tf.expand_dims(mask, -1)
     x, y = mapping.source_pixels()
-    moved = sampling.nearest(planes, x, y, fill.mode_for(mapping), [fill.mask_value], fused)
+    moved = sampling.nearest(planes, x, y, fill.mode_for(mapping), [fill.mask_value], backend)
     moved = moved if mask.shape.rank == 4 else tf.squeeze(moved, -1)
     # tf.ensure_shape is an op, and would take a bool mask to host memory.
     moved.set_shape([mask.shape[0], *mapping.size, *mask.shape[3:]])

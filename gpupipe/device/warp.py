@@ -36,17 +36,19 @@ def to_unit(image: tf.Tensor, white: float) -> tf.Tensor:
     return image if white == 1 else image * (1 / white)
 
 
-def warp_image(image: tf.Tensor, mapping: Mapping, fill: Fill, fused: bool) -> tf.Tensor:
+def warp_image(
+    image: tf.Tensor, mapping: Mapping, fill: Fill, backend: sampling.Backend
+) -> tf.Tensor:
     """Resample uint8, uint16 or float pixels to float32 from 0 to 1."""
     white, mode = white_of(image.dtype), fill.mode_for(mapping)
     value = [part * white for part in fill.value] if mode == "constant" else [0.0]
-    if not fused and _suits_projective_op(mapping, mode, value):
+    if not backend.fused and _suits_projective_op(mapping, mode, value):
         pixels = _projective_op(tf.cast(image, tf.float32), mapping, mode, value)
     elif mapping.exact:
         image = tf.cast(image, tf.float32) if any(value) else image
-        pixels = sampling.nearest(image, *mapping.source_pixels(), mode, value, fused)
+        pixels = sampling.nearest(image, *mapping.source_pixels(), mode, value, backend)
     else:
-        pixels = sampling.bilinear(image, *mapping.source_pixels(), mode, value, fused)
+        pixels = sampling.bilinear(image, *mapping.source_pixels(), mode, value, backend)
     return tf.ensure_shape(to_unit(pixels, white), [image.shape[0], *mapping.size, image.shape[3]])
 
 

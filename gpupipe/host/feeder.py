@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import queue
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -46,6 +47,8 @@ def deliveries(host: HostDatasets, start: Position, stop: int, speed: Speed) -> 
                     yield batch, start
             return
         except tf.errors.OpError as error:
+            # Ends the iterator here. The collector could do it on a thread that it waits for.
+            traceback.clear_frames(error.__traceback__)
             if (named := as_data_error(error, host.plan.source)) is not None:
                 raise named from None
             if (unreachable := as_connection_error(error)) is not None:

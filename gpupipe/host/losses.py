@@ -15,6 +15,8 @@ from gpupipe.sources.source import Sample, Source
 PROBLEM = "_problem"  # a sample's entry: why it is unusable, or empty
 
 _REPORT = re.compile(r"\[bad sample\] \[(\d+)\] \[.*?\] \[because\] \[(.*)\] \[\.\]")
+# A Python callback's exception reaches us only as text.
+_RAISED = re.compile(r"^gpupipe\.errors\.DataError: (.+?): (.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ def refuse(index: tf.Tensor, name: tf.Tensor | str, problem: tf.Tensor) -> tf.Op
 def as_data_error(error: tf.errors.OpError, source: Source) -> DataError | None:
     found = _REPORT.search(error.message)
     if found is None:
-        return None
+        raised = _RAISED.search(error.message)
+        return DataError(raised[1], raised[2]) if raised else None
     index = int(found[1])
     reason = codecs.decode(found[2], "unicode_escape").encode("latin-1").decode(errors="replace")
     return DataError(source.name(index), source.defects.get(index, reason))

@@ -1,0 +1,65 @@
+"""Reusing the memory of large results on a CPU.
+
+The C library hands blocks over 32 MB straight back to the system, so each new batch that large
+pays a page fault for every 4 kB, which can take longer than its augmentation. XLA overwrites a
+variable in place when nothing else refers to its memory, and allocates when something still does.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+from typing import Any
+
+import tensorflow as tf
+
+from gpupipe.transforms.base import Batch
+
+_LARGE = 32 << 20
+_SLOTS = 5  # enough for a batch in use, the one before, two that wait and one being made
+
+
+class Recycling:
+    """Runs a compiled stage as it is, but puts the first large shape's images in old memory."""
+
+    def __init__(self, run: Any) -> None:
+        self._run = run
+        self._outputs: dict[tuple[Any, ...], tf.TensorSpec] = {}
+        self._slots: collections.deque[tf.Variable] = collections.deque()
+        self._lock = threading.Lock()
+        into: Any = functools.partial(_into, run)
+        into.__name__ = "augment_into"
+        self._into = tf.function(into, jit_compile=True, autograph=False)
+
+    def __call__(self, batch: Batch) -> Batch:
+        # No gradient flows through a variable, and only float images can be asked for one.
+        differentiable = batch["image"].dtype.is_floating
+        if differentiable or not tf.executing_eagerly() or tf.distribute.has_strategy():
+            return self._run(batch)
+        spec = self._output(batch)
+        with self._lock:
+            large = spec.shape.num_elements() * spec.dtype.size > _LARGE
+            if large and (not self._slots or spec.shape == self._slots[0].shape):
+                if len(self._slots) < _SLOTS:
+                    self._slots.append(
+                        tf.Variable(tf.zeros(spec.shape, spec.dtype), trainable=False)
+                    )
+                else:
+                    self._slots.rotate(-1)
+                return self._into(self._slots[-1], batch) | {"image": self._slots[-1].value()}
+        return self._run(batch)
+
+    def _output(self, batch: Batch) -> tf.TensorSpec:
+        image = batch["image"]
+        kind = (*image.shape, image.dtype)
+        if kind not in self._outputs:
+            result = self._run.get_concrete_function(batch).structured_outputs["image"]
+            self._outputs[kind] = tf.TensorSpec(result.shape, result.dtype)
+        return self._outputs[kind]
+
+
+def _into(run: Any, slot: tf.Variable, batch: Batch) -> Batch:
+    result = dict(run(batch))
+    slot.assign(result.pop("image"))
+    return result
