@@ -77,6 +77,11 @@ class Recipe:
         stage = self.stage
         if labels is not None and labels.classes:
             stage = replace(stage, classes=len(labels.classes))
+        if labels is not None and labels.mode == "float" and stage.mixes():
+            raise ValueError(
+                'MixUp and CutMix need classes, but these labels are "float". If they are '
+                'classes, say .labels("one_hot") or .labels("multi_hot").'
+            )
         if source.objects is not None and not stage.rules.keypoint_pairs:
             rules = replace(stage.rules, keypoint_pairs=source.objects.keypoint_pairs)
             stage = replace(stage, rules=rules)

@@ -39,13 +39,15 @@ def bilinear(
 ) -> tf.Tensor:
     """float32 pixels from between the four around each `x, y`, in the image's own units."""
     height, width = image.shape[1:3]
-    left, west, east = _neighbours(x, width, fill)
-    top, north, south = _neighbours(y, height, fill)
-    index = _flat_index(image, left, top, backend)
+    x, y = _bring_inside(x, width, fill), _bring_inside(y, height, fill)
+    left, top = (_clamp(tf.floor(v), max(n - 2, 0)) for v, n in ((x, width), (y, height)))
+    left, top = _whole_numbers(image, left, top, backend)
+    # The weights must come from these very numbers: a second pass may round x or y another way.
+    west, east = _weights(x - tf.cast(left, tf.float32), width, fill)
+    north, south = _weights(y - tf.cast(top, tf.float32), height, fill)
     if _is_separable(x, y):
         west, east, north, south = map(backend.tabled, (west, east, north, south))
-    else:
-        index = backend.tabled(index)
+    index = _flat_index(image, left, top)
     pixels = _flat_pixels(image if backend.fused else tf.cast(image, tf.float32))
     right, down = min(width - 1, 1), width * min(height - 1, 1)
 
@@ -77,10 +79,11 @@ def nearest(
     column, row = _clamp(x, width - 1), _clamp(y, height - 1)
     # Unfused, a GPU gathers no narrow integers and keeps int32 in host memory.
     wide = image.dtype if backend.fused or image.dtype.is_floating else tf.int64
-    index = _flat_index(image, column, row, backend)
     inside = tf.equal(column, x) & tf.equal(row, y)
-    if backend.fused and backend.cpu and not _is_separable(x, y):
-        # One table serves the gather and the fill.
+    if _is_separable(x, y) or not (backend.fused and backend.cpu):
+        index = _flat_index(image, *_whole_numbers(image, column, row, backend))
+    else:  # one table serves the gather and the fill
+        index = _flat_index(image, *_whole_numbers(image, column, row, Backend(fused=True)))
         marked = backend.tabled(tf.where(inside, index, tf.cast(-1, index.dtype)))
         index, inside = tf.maximum(marked, 0), marked >= 0
     pixels = tf.gather(_flat_pixels(tf.cast(image, wide)), index)
@@ -102,16 +105,14 @@ def _bring_inside(places: tf.Tensor, length: int, fill: str) -> tf.Tensor:
     return _clamp(places, length - 1)
 
 
-def _neighbours(places: tf.Tensor, length: int, fill: str) -> tuple[tf.Tensor, ...]:
-    """The first of two adjacent pixels in the image, and both weights, which fade outside it."""
-    places = _bring_inside(places, length, fill)
-    first = _clamp(tf.floor(places), max(length - 2, 0))
-    distance = (places - first)[..., None]
+def _weights(distance: tf.Tensor, length: int, fill: str) -> tuple[tf.Tensor, tf.Tensor]:
+    """Of a pixel and the next, for a place `distance` past the first. They fade outside the two."""
+    distance = distance[..., None]
     if fill != "constant":
-        return first, 1 - distance, distance
+        return 1 - distance, distance
     near = tf.maximum(1 - tf.abs(distance), 0.0)
     far = tf.maximum(1 - tf.abs(distance - 1), 0.0) if length > 1 else tf.zeros_like(near)
-    return first, near, far
+    return near, far
 
 
 def _is_separable(x: tf.Tensor, y: tf.Tensor) -> bool:
@@ -123,12 +124,22 @@ def _flat_pixels(image: tf.Tensor) -> tf.Tensor:
     return tf.reshape(image, [-1, image.shape[-1]])
 
 
-def _flat_index(image: tf.Tensor, column: tf.Tensor, row: tf.Tensor, backend: Backend) -> tf.Tensor:
+def _whole_numbers(
+    image: tf.Tensor, column: tf.Tensor, row: tf.Tensor, backend: Backend
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Columns and rows in the type of an index."""
     count, height, width, channels = image.shape
-    small = (count or 4096) * height * width * channels < 2**31
+    small = (count or 4096) * height * width * channels < 2**30
     dtype = tf.int32 if backend.fused and small else tf.int64
-    sample = tf.reshape(tf.range(tf.shape(image, out_type=dtype)[0]), [-1, 1, 1])
-    starts, columns = (sample * height + tf.cast(row, dtype)) * width, tf.cast(column, dtype)
-    if _is_separable(column, row):
-        return backend.tabled(starts) + backend.tabled(columns)
-    return starts + columns
+    column, row = tf.cast(column, dtype), tf.cast(row, dtype)
+    if _is_separable(column, row) or not (backend.fused and backend.cpu):
+        return backend.tabled(column), backend.tabled(row)
+    bits = width.bit_length()
+    both = backend.tabled(row * 2**bits + column)
+    return tf.bitwise.bitwise_and(both, 2**bits - 1), tf.bitwise.right_shift(both, bits)
+
+
+def _flat_index(image: tf.Tensor, column: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
+    height, width = image.shape[1:3]
+    sample = tf.reshape(tf.range(tf.shape(image, out_type=row.dtype)[0]), [-1, 1, 1])
+    return (sample * height + row) * width + column
