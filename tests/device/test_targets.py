@@ -193,7 +193,7 @@ def test_mirrored_boxes_stay_ordered():
 def test_rounding_pushes_nothing_over_the_edge():
     corners = np.float32([[0, 0, 1], [49, 0, 1], [49, 21, 1], [0, 21, 1]])
     _, labels, points = moved_targets(
-        [gp.Resize((27, 53)), gp.Rotate((180, 180))],
+        [gp.Resize((27, 53)), gp.Zoom((1e-6, 1e-6))],  # an error of a few float32 steps
         (21, 49),
         boxes=np.float32([[0, 0, 49, 21]]),
         box_labels=[0],
