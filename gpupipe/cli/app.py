@@ -79,22 +79,23 @@ def _outcome(arguments: list[str]) -> Outcome:
     try:
         result = typer.main.get_command(app).main(arguments, "gpupipe", standalone_mode=False)
     except Exception as error:
-        return _failure(error)
+        return _failure(error, arguments[0])
     if result == INTERRUPTED:
         return _error("interrupted", INTERRUPTED)
     return result if isinstance(result, Outcome) else Outcome({}, [])  # help has been printed
 
 
-def _failure(error: Exception) -> Outcome:
+def _failure(error: Exception, command: str) -> Outcome:
     if os.environ.get("GPUPIPE_TRACEBACK"):
         traceback.print_exception(error)
     if hasattr(error, "format_message"):  # Typer's usage errors have no public class in common.
-        command = getattr(getattr(error, "ctx", None), "command_path", "gpupipe")
+        path = getattr(getattr(error, "ctx", None), "command_path", "gpupipe")
         message = error.format_message()
         quote = "Put quotes around a shard pattern. " * ("extra argument" in message)
-        return _error(message, BAD_USAGE, f"{quote}`{command} --help` lists the options.")
+        return _error(message, BAD_USAGE, f"{quote}`{path} --help` lists the options.")
     if isinstance(error, DataError):
-        return _error(str(error), BAD_DATA, path=error.path, reason=error.reason)
+        hint = "`gpupipe check` lists every bad sample." * (command != "check")
+        return _error(str(error), BAD_DATA, hint, path=error.path, reason=error.reason)
     if isinstance(error, OSError) and error.filename:
         return _error(f"{error.filename}: {error.strerror}.", BAD_USAGE)
     if isinstance(error, ValueError | TypeError | ImportError | OSError) or _IN_USER_CODE in str(

@@ -52,7 +52,7 @@ def bench(
     data["profile"] = loader._profile and loader._profile.path
     blocks = list(_stage_blocks(loader, data))
     if peer is not None:
-        data["compare"] = _compare(peer, 1.5 * seconds)
+        data["compare"] = _compare(peer, 2 * seconds)
         blocks += _compare_blocks(data["compare"], bare)
     if transforms:
         data["transforms"] = _transforms(loader, bare, seconds * _SHARE_FOR_A_TRANSFORM)

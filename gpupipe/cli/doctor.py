@@ -83,7 +83,7 @@ def _describe_trial(trial: Trial) -> str:
     if trial.error is not None:
         return f"failed on {trial.device}"
     places = " and ".join(sorted(trial.ops)) or "an unknown device"
-    return f"ran on {places}, within {trial.difference:.1g} of the CPU's plain ops"
+    return f"ran on {places}; largest difference from the CPU's result: {trial.difference:.1g}"
 
 
 def _verdict(facts: Facts, problems: list[Problem]) -> Iterator[Block]:

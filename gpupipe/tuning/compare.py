@@ -61,7 +61,7 @@ def compare(loader: Loader, seconds: float, on_progress: Callable[[int, int], No
     devices = dict.fromkeys([placement.HOST, placement.find_device(None)])
     peers = {device: hand_written(loader, device) for device in devices}
     rates: dict[str, list[float]] = {name: [] for name in ("gpupipe", *peers)}
-    turns = [*rates] * ROUNDS
+    turns = [*rates] * (1 + ROUNDS)
     for turn, name in enumerate(turns):
         on_progress(turn, len(turns))
         # A new iterator each turn, so that no idle one has a buffer filled ahead.
@@ -75,6 +75,8 @@ def compare(loader: Loader, seconds: float, on_progress: Callable[[int, int], No
                 "A hand-written pipeline can't read these images, as tf.io.decode_image refuses "
                 "some. Leave --compare out."
             ) from error
+    # The first round fills the page cache, and compiles for a small set's last batch.
+    rates = {name: measured[1:] for name, measured in rates.items()}
     best = max(peers, key=lambda device: statistics.median(rates[device]))
     return Comparison(rates["gpupipe"], rates[best], best.removeprefix("/device:"))
 
