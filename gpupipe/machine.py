@@ -47,8 +47,9 @@ def processor() -> str:
 
 
 def format_bytes(count: float) -> str:
+    count = float(f"{count:.3g}")
     power = min(int(math.log10(max(count, 1)) // 3), 4)
-    return f"{count / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+    return f"{count / 1000**power:,g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def parse_bytes(name: str, value: Any) -> int:
@@ -70,7 +71,8 @@ def _memory_limits() -> Iterator[tuple[int, int]]:
         used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
         if limit:
             stat = _text(group / "memory.stat")
-            files = re.findall(r"^(?:in)?active_file (\d+)", stat, re.MULTILINE)
+            whole = "total_" * ("total_inactive_file" in stat)  # version 1's, with child groups
+            files = re.findall(rf"^{whole}(?:in)?active_file (\d+)", stat, re.MULTILINE)
             yield limit[0], sum(used) - sum(map(int, files))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -91,19 +92,15 @@ def read(path: Path) -> Profile:
 
 def find(recipe: Recipe) -> Profile | None:
     """The pipeline's own profile, or else its data's. An unusable one is passed over aloud."""
-    found, refused = None, []
-    for key in (_key(recipe, bare=False), _key(recipe, bare=True)):
-        own = _path(key)
-        for path in [own] if own.exists() else sorted(folder().glob(f"{key}-*.json"))[:1]:
-            try:
-                found = _for_this_machine(read(path))
-            except ValueError as error:
-                refused.append(f"Ignoring the profile {path}: {error}.")
-        if found is not None:
-            break
-    if refused:
-        warn(" ".join([*refused, "`gpupipe autotune` makes a new one."]))
-    return found
+    keys = (_key(recipe, bare=False), _key(recipe, bare=True))
+    own = [path for path in map(_path, keys) if path.exists()]
+    foreign = (path for key in keys for path in sorted(folder().glob(f"{key}-*.json")))
+    for path in own or itertools.islice(foreign, 1):
+        try:
+            return _for_this_machine(read(path))
+        except ValueError as error:
+            warn(f"Ignoring the profile {path}: {error}. `gpupipe autotune` makes a new one.")
+    return None
 
 
 def _for_this_machine(profile: Profile) -> Profile:

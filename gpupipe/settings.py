@@ -51,8 +51,11 @@ def resolve(
             values[name], origins[name] = layer[name], origin
     if plan.shuffle != "buffer":
         values.pop("shuffle_buffer", None)
-    elif "shuffle_buffer" not in values:
-        values["shuffle_buffer"] = _default_buffer(plan, values.get("ram_budget"))
+    elif "shuffle_buffer" not in given:
+        buffer, budget = values.get("shuffle_buffer"), values.get("ram_budget")
+        if buffer is None or (budget and buffer * probe.sample_bytes(plan) > budget):
+            values["shuffle_buffer"] = _default_buffer(plan, budget)
+            origins["shuffle_buffer"] = "default"
     return Speed(**values), origins
 
 

@@ -45,7 +45,7 @@ def as_classes(labels: np.ndarray | None, count: int) -> np.ndarray:
     if labels is None or (labels == labels[0]).all():
         return np.arange(count) * _STRATA // count
     columns = labels.reshape(count, -1)
-    if labels.dtype.kind == "f":
+    if labels.dtype.kind == "f" and not np.isin(labels, (0, 1)).all():
         edges = np.quantile(columns[:, 0], np.arange(1, _STRATA) / _STRATA)
         return np.searchsorted(edges, columns[:, 0])
     if columns.shape[1] > 1:  # several classes a sample: its rarest stands for it

@@ -41,7 +41,7 @@ _IN_GENERAL = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Remedy:
     action: str  # the subject of "... gave N images a second"
     recipe: Recipe
@@ -113,12 +113,11 @@ def _cache(rig: Rig, where: str, ram_budget: int) -> Remedy:
 def try_remedy(rig: Rig, remedy: Remedy, speed: Speed, seconds: float) -> float | None:
     """Samples a second with the change. None if the changed pipeline doesn't run."""
     options = {**remedy.recipe.options, **{k: v for k, v in vars(speed).items() if v is not None}}
+    recipe = replace(remedy.recipe, options=options)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PipelineWarning)  # about a pipeline nobody wrote
-            changed = Rig(
-                Loader(replace(remedy.recipe, options=options), 0, use_profile=False), rig.step
-            )
+            changed = Rig(rig.limits.within(lambda: Loader(recipe, 0, use_profile=False)), rig.step)
         changed.limits = rig.limits
         return changed.rate(changed.loader._speed, seconds)
     except (ValueError, TypeError, MemoryError, tf.errors.OpError):
@@ -126,8 +125,9 @@ def try_remedy(rig: Rig, remedy: Remedy, speed: Speed, seconds: float) -> float 
 
 
 def advise(
-    stages: Mapping[str, float], whole: float, tried: list[tuple[Remedy, float]]
+    stages: Mapping[str, float], whole: float, gains: Mapping[Remedy, float | None]
 ) -> list[Advice]:
+    """`gains` has each remedy's measured rate, or None if it wasn't run."""
     bottleneck = slowest(stages)
     if bottleneck == "model":
         waiting = max(1 - whole / stages["model"], 0)
@@ -137,23 +137,15 @@ def advise(
                 f"{whole:,.0f} with this input, which costs it {waiting:.0%} of its time."
             )
         ]
-    limit = f"{_DOING[bottleneck]} limits you to {whole:,.0f} images a second."
-    helpful = [
-        Advice(f"{limit} {remedy.action} gave {rate:,.0f}.", rate, remedy.memory_bytes)
-        for remedy, rate in tried
-        if rate > _WORTH_DOING * whole
-    ]
-    if helpful:
-        return helpful
-    others = {name: rate for name, rate in stages.items() if name != bottleneck}
-    runner_up = slowest(others)
-    futile = "".join(f" {remedy.action} gave {rate:,.0f}." for remedy, rate in tried)
-    return [
-        Advice(
-            f"{limit}{futile} {_IN_GENERAL[bottleneck]} The next limit is {runner_up}, measured "
-            f"alone at {others[runner_up]:,.0f}."
-        )
-    ]
+    found = [Advice(f"{_DOING[bottleneck]} limits you to {whole:,.0f} images a second.")]
+    for remedy, rate in gains.items():
+        gain = "wasn't timed" if rate is None else f"gave {rate:,.0f}"
+        found.append(Advice(f"{remedy.action} {gain}.", rate, remedy.memory_bytes))
+    if not any(rate and rate > _WORTH_DOING * whole for rate in gains.values()):
+        runner_up = slowest({name: rate for name, rate in stages.items() if name != bottleneck})
+        limit = f"The next limit is {runner_up}, measured alone at {stages[runner_up]:,.0f}."
+        found.append(Advice(f"{_IN_GENERAL[bottleneck]} {limit}"))
+    return found
 
 
 def page_cache_note(plan: Plan, reads: ReadLog) -> str | None:
@@ -183,6 +175,4 @@ def page_cache_note(plan: Plan, reads: ReadLog) -> str | None:
 def no_gpu_note() -> str | None:
     if placement.find_device(None) != placement.HOST:
         return None
-    return (
-        "No GPU is in use, so all stages share the cores, and the whole is slower than any alone."
-    )
+    return "No GPU is in use, so the stages take cores from one another."

@@ -15,6 +15,8 @@ from gpupipe.host.reading import CHUNK
 from gpupipe.sources.source import RandomAccess
 
 _SAMPLE_BOOKKEEPING = 1000  # bytes: a sample's keys, and its tensors' own records
+_DECODER_BYTES = 7_000_000  # each iterator's own copy of the decoding graph
+_THREAD_BYTES = 150_000
 _AUTOTUNED_PREFETCH = 2  # batches
 
 
@@ -31,6 +33,9 @@ class Footprint:
 
     def parts(self, speed: Speed) -> dict[str, int]:
         plan, calls = self.plan, _threads(speed.num_parallel_calls)
+        pool = max(speed.read_threads or 0, 0)
+        if speed.num_parallel_calls == AUTOTUNE:
+            calls += pool  # tf.data may use every thread of the pool
         prefetch = _AUTOTUNED_PREFETCH if speed.prefetch == AUTOTUNE else speed.prefetch
         in_flight = calls * (bool(plan.decode) + len(plan.maps))
         reads = _threads(speed.read_threads or AUTOTUNE)
@@ -39,9 +44,10 @@ class Footprint:
         on_host = placement.find_device(None) == placement.HOST
         return {
             "cache": cache_bytes(plan),
-            "reading": reads * self.buffered_sample,
+            "reading": reads * self.buffered_sample + pool * _THREAD_BYTES,
             "shuffle_buffer": buffered * self.buffered_sample * (plan.shuffle == "buffer"),
             "decoding": in_flight * self.host_batch // plan.batch_size,
+            "decoder": _DECODER_BYTES * bool(plan.decode),
             "prefetch": (prefetch + 1) * self.host_batch,  # one more waits for room on the device
             "device_prefetch": (speed.device_prefetch + 1) * self.augmented_batch * on_host,
         }

@@ -29,6 +29,7 @@ p { overflow-wrap: anywhere } .soft { color: var(--soft); font-size: .9rem }
 .table { overflow-x: auto; margin: .8rem 0 }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .5rem; text-align: right; border-bottom: 1px solid var(--rule) }
+tr > :last-child { white-space: nowrap }
 tr > :first-child, tr > :last-child { text-align: left }
 svg { width: 100% } text { font-size: 12px; fill: var(--ink) }
 .plain { fill: var(--plain) } .marked { fill: var(--marked) } .grid { stroke: var(--rule) }

@@ -50,7 +50,8 @@ class Rig:
     def augmenter(self, speed: Speed) -> Augmenter:
         key = self._device_stage(speed)
         if key not in self._augmenters:
-            self._augmenters[key] = self.loader._new_augmenter(speed.engine, speed.device)
+            build = functools.partial(self.loader._new_augmenter, speed.engine, speed.device)
+            self._augmenters[key] = self.limits.within(build)
         return self._augmenters[key]
 
     def prepare(self, speed: Speed) -> Prepare:

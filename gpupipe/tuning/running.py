@@ -8,7 +8,9 @@ import math
 import queue
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
 from dataclasses import dataclass
+from typing import TypeVar
 
 import psutil
 
@@ -17,6 +19,8 @@ from gpupipe.host.datasets import FOREVER, HostDatasets
 from gpupipe.host.feeder import Feeder
 from gpupipe.host.plan import Position, Speed
 from gpupipe.sources.source import Sample
+
+T = TypeVar("T")
 
 _GLANCE = 0.05  # seconds between looks at the limits
 _TENSORFLOW_BYTES = 256 << 20  # graphs and thread stacks, which no setting controls
@@ -36,6 +40,18 @@ class Limits:
 
     def left(self) -> float:
         return self.deadline - time.perf_counter()
+
+    def within(self, work: Callable[[], T]) -> T:
+        """Wait for work that can't be cut short, such as a compile, until the deadline at most."""
+        if self.deadline == math.inf:
+            return work()
+        pool = futures.ThreadPoolExecutor(1)
+        try:
+            return pool.submit(work).result(max(self.left(), 0))
+        except futures.TimeoutError:
+            raise OutOfTime from None
+        finally:
+            pool.shutdown(wait=False)
 
     def watched(self, batches: Iterable[Sample]) -> Iterator[Sample]:
         for batch in batches:

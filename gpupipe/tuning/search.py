@@ -16,11 +16,11 @@ Axes = Mapping[str, Sequence[Any]]  # each setting's values, the most promising 
 Cost = tuple[int, int]  # bytes, threads
 
 # How many standard errors make a difference worth a second look, likely, and sure.
-_HINT, _LIKELY, _SURE = 1.0, 2.0, 2.5
+_HINT, _LIKELY, _SURE = 1.0, 2.0, 2.75
 _LEAST_GAIN = 0.03
 _WIDEST_TIE = 0.04
 _ASSUMED_NOISE = 0.1  # counts as one repeat, so that two lucky ones don't make the search rash
-_EXPLORING = 0.6  # of the time
+_EXPLORING = 0.65  # of the time
 _FINALISTS, _ROUNDS = 3, 6
 
 
@@ -67,9 +67,9 @@ class Search:
     @property
     def noise(self) -> float:
         """The relative standard deviation of one measurement."""
-        repeated = [list(map(math.log, t.rates)) for t in self.trials if len(t.rates) > 1]
-        squares = sum(statistics.variance(logs) * (len(logs) - 1) for logs in repeated)
-        freedom = sum(len(logs) - 1 for logs in repeated)
+        repeated = [(t.rates, t.rate) for t in self.trials if len(t.rates) > 1]
+        squares = sum(math.log(rate / mean) ** 2 for rates, mean in repeated for rate in rates)
+        freedom = sum(len(rates) - 1 for rates, _ in repeated)
         return math.sqrt((squares + _ASSUMED_NOISE**2) / (freedom + 1))
 
     def best(self) -> Trial | None:
@@ -87,8 +87,7 @@ class Search:
         with contextlib.suppress(OutOfTime):
             if not self.baseline.rates:
                 self.repeat(self.baseline)
-            while self._explore(axes, reserve):
-                pass
+            self._explore(axes, reserve)
             self._final()
 
     def repeat(self, trial: Trial) -> None:
@@ -106,17 +105,30 @@ class Search:
     def _trial(self, speed: Speed, varies: tuple[str, Speed] | None = None) -> Trial:
         return self._trials.setdefault(speed, Trial(speed, self._cost(speed), varies))
 
-    def _explore(self, axes: Axes, reserve: float) -> bool:
-        """One pass over the settings. Returns whether it found a new leader."""
-        first = self._leader
-        for name, values in axes.items():
-            tried = self._sweep(name, values, reserve)
+    def _explore(self, axes: Axes, reserve: float) -> None:
+        waiting, paid_off, former = list(axes), list[str](), set[Trial]()
+        while waiting:
+            tried = self._sweep(name := waiting.pop(0), axes[name], reserve)
+            tried = [trial for trial in tried if trial not in former]  # or it could circle
             if tried and self._displaces(rival := max(tried, key=lambda trial: trial.rate)):
-                self._leader = rival
-        return self._leader is not first
+                former.add(self._leader)
+                self._leader = self._roomiest(rival, tried)
+                # A gain moves the bottleneck, most likely back to a setting that helped before.
+                again = dict.fromkeys([*paid_off, *waiting, *axes])
+                waiting = [other for other in again if other != name]
+                paid_off.append(name)
+
+    def _roomiest(self, winner: Trial, tried: list[Trial]) -> Trial:
+        """Of a sweep's winners, the one least likely to hide another setting's gain."""
+        if not self._leader.usable:
+            return winner
+        clear = (t for t in tried if t.usable and self._beats(t, self._leader, _SURE))
+        level = (trial for trial in clear if not self._beats(winner, trial, _LIKELY))
+        return max([winner, *level], key=lambda trial: trial.cost)
 
     def _sweep(self, name: str, values: Sequence[Any], reserve: float) -> list[Trial]:
-        leader, tried = self._leader, []
+        leader = self._leader
+        tried: list[Trial] = []
         for value in values:
             trial = self._trial(replace(leader.speed, **{name: value}), (name, leader.speed))
             if trial is leader or self._is_hopeless(name, value, tried):
@@ -181,6 +193,7 @@ class Search:
     def _lead(self, one: Trial, other: Trial) -> tuple[float, float]:
         """The log of their ratio and its standard error, from the runs nearest in time."""
         runs = min(len(one.rates), len(other.rates))
+        runs -= runs > 2  # the first run is what got a candidate noticed, so it tends to flatter
         means = [statistics.geometric_mean(trial.rates[-runs:]) for trial in (one, other)]
         return math.log(means[0] / means[1]), self.noise * math.sqrt(2 / runs)
 

@@ -27,8 +27,7 @@ from gpupipe.tuning.stages import SETTINGS_OF, StageTimer, device_name, slowest
 Progress = Callable[[float, str], None]
 
 FIRST_LOOK_SECONDS = 5  # a smaller budget is overrun, if that is what it takes to name a bottleneck
-_OUT_OF_MEMORY = (MemoryError, tf.errors.ResourceExhaustedError)
-_LEANEST = {"prefetch": 1, "device_prefetch": 1}
+_LEANEST: dict[str, Any] = {"prefetch": 1, "device_prefetch": 1}
 
 
 class Tuner:
@@ -49,12 +48,12 @@ class Tuner:
         held, free = cache_bytes(self._plan), machine.free_memory()
         self._ram_budget = min(ram_budget or held + free // 2, held + free)
         self._window = float(np.clip(budget / 60, 0.25, 3))  # seconds timed in one run
-        # Until the study has chosen, the buffer is as small as in the timed runs.
-        self._buffer = rig.timed(self._baseline).shuffle_buffer
+        # A buffer that the study may shrink must not rule out the baseline before it does.
+        self._buffer = self._baseline.shuffle_buffer if "shuffle_buffer" in self.given else 1
         self._study: buffers.BufferStudy | None = None
         self._stages: dict[str, float] = {}
         self._bottleneck_before: str | None = None
-        self._tried: list[tuple[advice.Remedy, float]] = []
+        self._gains: dict[advice.Remedy, float | None] = {}
         self._search = Search(self._baseline, self._measure, self._cost, lambda: rig.limits.left())
         self._start = time.perf_counter()
         self._on_progress: Progress | None = None
@@ -85,8 +84,8 @@ class Tuner:
             search.start_from(replace(self._baseline, **free))
         if search.best() is None:
             raise MemoryError(
-                f"Even the leanest settings can't run: {search.trials[-1].failure}. Raise "
-                "ram_budget, or use smaller batches."
+                f"Even with the leanest settings, the pipeline {search.trials[-1].failure}. "
+                "Raise ram_budget, or use smaller batches or a smaller shuffle buffer."
             )
         for name in self._timer.names:
             self._time_stage(name, self._baseline)
@@ -124,12 +123,11 @@ class Tuner:
 
     def _axes(self) -> dict[str, list[Any]]:
         rig = self._rig
-        engine = rig.loader.augmenter._engine
+        chosen = rig.loader.augmenter._engine
+        engine = None if chosen is None else chosen.name
         on_gpu = placement.find_device(self._baseline.device) != placement.HOST
         spare_gpu = on_gpu and rig.step is not None and self._recipe.cache != "device"
-        axes = space.axes(
-            self._plan, self._stages, machine.cores(), engine and engine.name, spare_gpu
-        )
+        axes = space.axes(self._plan, self._stages, machine.cores(), engine, spare_gpu)
         return {name: values for name, values in axes.items() if name not in self.given}
 
     def _cost(self, speed: Speed) -> tuple[int, int]:
@@ -139,16 +137,16 @@ class Tuner:
         if (needed := self._cost(speed)[0]) > self._ram_budget:
             needs, budget = map(machine.format_bytes, (needed, self._ram_budget))
             raise Unusable(f"needs {needs}, over the budget of {budget}")
-        # Compiling can't be cut short, so it starts only if it should end in time.
         compiles = not self._rig.is_compiled(speed)
-        if self._rig.limits.left() < self._window + self._build_seconds * compiles:
+        if self._rig.limits.left() < self._window + self._build_seconds / 2 * compiles:
             raise OutOfTime
         self._tell(f"Trying candidates ({len(self._search.trials)} so far)")
         try:
             return self._rig.rate(speed, self._window)
-        except _OUT_OF_MEMORY as error:
-            where = "host" if isinstance(error, MemoryError) else "device"
-            raise Unusable(f"ran out of {where} memory") from None
+        except MemoryError:
+            raise Unusable("ran out of host memory") from None
+        except tf.errors.ResourceExhaustedError:
+            raise Unusable("ran out of device memory") from None
         except RuntimeError:
             if not compiles:
                 raise
@@ -162,7 +160,7 @@ class Tuner:
 
     def _time_for_diagnosis(self) -> float:
         remedy = self._remedy_seconds() if self._bottleneck_before != "model" else 0
-        return 2 * self._window + 0.3 + (remedy if remedy < self._budget / 3 else 0)
+        return 1.5 * self._window + (remedy + self._window) * (remedy < self._budget / 3)
 
     def _diagnose(self) -> None:
         best = self._search.best()
@@ -172,11 +170,12 @@ class Tuner:
         for name in sorted(self._stages, key=self._stages.__getitem__):
             if changed.intersection(SETTINGS_OF[name]):
                 self._time_stage(name, best.speed)
-        for remedy in advice.remedies(self._rig, slowest(self._stages), self._ram_budget):
+        remedies = advice.remedies(self._rig, slowest(self._stages), self._ram_budget)
+        self._gains = dict.fromkeys(remedies)
+        for remedy in remedies:
             if self._rig.limits.left() > self._remedy_seconds():
                 self._tell("Trying a remedy")
-                if rate := advice.try_remedy(self._rig, remedy, best.speed, self._window):
-                    self._tried.append((remedy, rate))
+                self._gains[remedy] = advice.try_remedy(self._rig, remedy, best.speed, self._window)
 
     def result(self) -> TuneResult:
         search, best, reads = self._search, self._search.best(), self._timer.reads
@@ -197,7 +196,7 @@ class Tuner:
             details.memory_bytes, details.noise = best.cost[0], search.noise
             if self._bottleneck_before is not None:
                 result.bottleneck = slowest(self._stages)
-                details.advice = advice.advise(self._stages, best.rate, self._tried)
+                details.advice = advice.advise(self._stages, best.rate, self._gains)
         return result
 
     def _notes(self) -> list[str | None]:

@@ -1,0 +1,234 @@
+"""The tuner from end to end. Real pipelines run, but what is timed is described, not measured."""
+
+import dataclasses
+import html.parser
+import json
+import threading
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+import gpupipe as gp
+from gpupipe import profile
+from gpupipe.host.plan import Speed
+from gpupipe.tuning import advice, space, tuner
+from gpupipe.tuning.autotune import tune
+from gpupipe.tuning.report import render
+from gpupipe.tuning.rig import Rig
+from gpupipe.tuning.running import Limits, OutOfTime, running
+from gpupipe.tuning.stages import ReadLog, StageTimer, measure_stages
+
+ODD_NAME = "<b>photos\x1b&"
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    root, random = tmp_path_factory.mktemp("tuning") / ODD_NAME, np.random.default_rng(0)
+    for number in range(66):
+        (folder := root / f"class{number % 3}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(256, size=(12, 12, 3), dtype=np.uint8)).save(
+            folder / f"{number}.jpg"
+        )
+    return root
+
+
+def arrays():
+    pipeline = gp.from_arrays(np.zeros((640, 8, 8, 3), np.uint8), np.arange(640) // 160)
+    return pipeline.shuffle("auto").map(lambda sample: sample).batch(8).options(engine="graph")
+
+
+@pytest.fixture
+def described(monkeypatch):
+    """Reading is slow until it has 32 threads. `before_run` may raise to stop a candidate."""
+
+    def read(speed):
+        return 100.0 * (speed.read_threads or 1)
+
+    def whole(rig, speed, seconds):
+        hooks["before_run"](speed)
+        return min(read(speed), 3000.0)
+
+    def stage(timer, name, speed, seconds):
+        timer.reads = ReadLog([0.0], [np.full(16, 9000)], rate=read(speed))
+        return {"read": read(speed), "map": 3100.0}.get(name, 9000.0)
+
+    hooks = {"before_run": lambda speed: None}
+    monkeypatch.setattr(Rig, "rate", whole)
+    monkeypatch.setattr(StageTimer, "rate", stage)
+    monkeypatch.setattr(advice, "try_remedy", lambda *_: 5000.0)
+    monkeypatch.setattr(tuner.machine, "cores", lambda: 1)
+    return hooks
+
+
+def test_it_finds_saves_and_explains_the_best_settings(described, tmp_path):
+    shares, pipeline = [], arrays().options(prefetch=3)
+    result = tune(pipeline, report=tmp_path / "r.html", on_progress=lambda s, _: shares.append(s))
+    data = json.loads(json.dumps(result.as_json(), allow_nan=False))
+
+    assert data["images_per_second"] == pytest.approx(3000)
+    assert data["best"]["read_threads"] >= 32 and data["best"]["shuffle_buffer"] == 480
+    assert (data["bottleneck_before"], data["bottleneck"]) == ("read", "map")
+    assert data["trials"][0]["settings"]["num_parallel_calls"] == tf.data.AUTOTUNE
+    assert {trial["settings"]["prefetch"] for trial in data["trials"]} == {3}
+    assert "prefetch" not in profile.find(pipeline._recipe).settings
+    assert shares == sorted(shares) and 0 <= shares[0] <= shares[-1] <= 1
+    text = " ".join(str(result).split())
+    assert "30.00 times plain AUTOTUNE's 100" in text
+    assert "limits you to 3,000 images a second. Leaving it out gave 5,000." in text
+    assert (tmp_path / "r.html").read_text().count("<svg") >= 4
+    explained = pipeline.build().explain()
+    assert f"read_threads={data['best']['read_threads']} (profile)" in explained
+    assert "shuffle_buffer=480 (profile)" in explained
+
+
+def test_ctrl_c_gives_the_best_so_far_and_leaves_the_old_profile(described):
+    def interrupt(speed):
+        if speed.prefetch > 0:
+            raise KeyboardInterrupt
+
+    old = profile.save(arrays()._recipe, {"prefetch": 7})
+    before, described["before_run"] = old.read_bytes(), interrupt
+    result = gp.autotune(arrays())
+    assert result.interrupted and result.profile is None and old.read_bytes() == before
+    assert result.best["read_threads"] >= 32 and "Interrupted" in str(result)
+
+
+def test_memory_limits_rule_out_candidates_and_buffers(described):
+    def device_is_full(speed):
+        if speed.device_prefetch == 4:
+            raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+
+    described["before_run"] = device_is_full
+    data = gp.autotune(arrays(), ram_budget="3MB", save=False).as_json()
+    assert data["memory_bytes"] <= 3e6 and data["profile"] is None
+    assert "No buffer that fits mixes well" in data["shuffle"]["verdict"]
+    over = [trial for trial in data["trials"] if trial["memory_bytes"] > 3e6]
+    assert over and all("over the budget of 3 MB" in t["failure"] and not t["runs"] for t in over)
+    data = gp.autotune(arrays(), save=False).as_json()
+    assert "ran out of device memory" in [trial["failure"] for trial in data["trials"]]
+    with pytest.raises(MemoryError, match=r"leanest settings.*Raise ram_budget"):
+        gp.autotune(arrays(), ram_budget=1000)
+
+
+def test_a_run_with_no_time_for_one_measurement_saves_nothing(described):
+    def too_slow(speed):
+        raise OutOfTime
+
+    described["before_run"] = too_slow
+    result = gp.autotune(arrays())
+    assert result.profile is result.bottleneck is result.images_per_second is None
+    assert "longer budget" in str(result) and "Nothing was measured" in render(result)
+
+
+class Tags(html.parser.HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.seen = set()
+        self.feed(page)
+
+    def handle_starttag(self, tag, attributes):
+        self.seen |= {tag, *dict(attributes)}
+
+
+def test_a_real_run_on_files(photos, monkeypatch):
+    monkeypatch.setattr(tuner, "FIRST_LOOK_SECONDS", 60)  # however busy the machine is
+    pipeline = gp.from_folder(photos).shuffle().decode(8).map(lambda sample: sample).batch(4)
+    result = gp.autotune(pipeline.options(engine="graph"), budget=0.1, step_ms=1)
+    data = result.as_json()
+    assert list(data["stages"]) == ["read", "decode", "map", "augment", "model"]
+    assert data["stages"][data["bottleneck"]] == min(data["stages"].values()) > 0
+    assert data["stages"]["model"] <= 4000 and data["trials"][0]["images_per_second"] <= 4000
+    assert data["shuffle"]["exact_is_used"]
+    on_disk = sum(path.stat().st_size for path in photos.glob("*/*"))
+    assert data["shuffle"]["buffers"][-1]["memory_bytes"] == pytest.approx(on_disk + 66_000, 0.02)
+    page = render(result)
+    assert "\x1b" not in str(result) + page and "&lt;b&gt;photos" in page
+    assert not Tags(page).seen & {"b", "script", "link", "img", "src", "href"}
+
+
+def test_the_cache_remedy_runs_and_its_size_is_right(photos):
+    pipeline = gp.from_folder(photos).decode(7, fit=gp.RandomResizedCrop()).batch(4, "drop")
+    rig = Rig(pipeline.options(engine="graph").build())
+    (remedy,) = advice.remedies(rig, "decode", 10**9)
+    assert remedy.memory_bytes == pytest.approx(66 * 8 * 8 * 3, rel=0.2)
+    assert "at 8 × 8" in remedy.action
+    shapes = set()
+    rig.step = lambda batch: shapes.add(tuple(batch["image"].shape))
+    assert advice.try_remedy(rig, remedy, rig.loader._speed, 0.01) > 0
+    assert shapes == {(4, 7, 7, 3)}
+
+
+@pytest.mark.parametrize("kind", ["arrays", "device cache", "dataset"])
+def test_stages_of_other_sources(kind):
+    images = np.zeros((12, 4, 4, 3), np.uint8)
+    pipeline = {
+        "arrays": lambda: gp.from_arrays(images),
+        "device cache": lambda: gp.from_arrays(images).cache("device"),
+        "dataset": lambda: gp.from_dataset(tf.data.Dataset.from_tensor_slices((images, [0] * 12))),
+    }[kind]()
+    loader = pipeline.batch(4).augment(gp.FlipLeftRight(), views=2).options(engine="graph").build()
+    data = measure_stages(loader, 0.04).as_json()
+    assert list(data["stages"]) == ["read", "augment"] and data["device"] == "CPU:0"
+    assert min(data["images_per_second"], *data["stages"].values()) > 0
+
+
+def test_a_run_stops_at_its_limits():
+    release = threading.Event()
+    loader = arrays().build()
+    host, speed = loader._host, loader._speed
+    with running(host, speed, Limits(memory=-(10**12))) as batches, pytest.raises(MemoryError):
+        next(batches)
+
+    def soon():
+        return Limits(tuner.time.perf_counter() + 0.2)
+
+    with running(host, speed, soon(), lambda _: release.wait(30)) as batches:
+        with pytest.raises(OutOfTime):
+            next(batches)
+        with pytest.raises(OutOfTime):
+            soon().within(lambda: release.wait(30))
+        release.set()
+
+
+def test_the_settings_that_bear_on_the_bottleneck_come_first(photos):
+    plan = gp.from_folder(photos).decode(8).batch(4).augment(gp.Rotate(5))._recipe.plan(0)
+
+    def axes(spare_gpu=False, **stages):
+        return space.axes(plan, {"read": 9000, "decode": 1600} | stages, 2, "xla", spare_gpu)
+
+    assert next(iter(axes(read=100).items())) == ("read_threads", [64, 32, 128, 16])
+    assert next(iter(axes(True, model=50).items())) == ("device", ["CPU:0"])
+    assert next(iter(axes(augment=50))) == "engine" and "device" not in axes(model=50)
+    assert max(axes(map=50)["num_parallel_calls"]) > max(axes()["num_parallel_calls"])
+    assert {*axes(True), "shuffle_buffer", "ram_budget"} == vars(Speed()).keys()
+
+
+def test_the_page_cache_is_mentioned_only_when_it_served_the_reads(photos, monkeypatch):
+    plan = gp.from_folder(photos).decode(8).batch(4)._recipe.plan(0)
+    cached = ReadLog(sizes=[np.full(16, 10**5)], disk_bytes=0)
+    assert "(6.6 MB) fits there" in advice.page_cache_note(plan, cached)
+    assert advice.page_cache_note(plan, dataclasses.replace(cached, disk_bytes=16 * 10**5)) is None
+    assert advice.page_cache_note(arrays()._recipe.plan(0), cached) is None
+    monkeypatch.setattr(advice.machine, "free_memory", lambda: 10**6)
+    assert "will read more slowly" in advice.page_cache_note(plan, cached)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"budget": 0}, "budget must be above 0"),
+        ({"budget": float("nan")}, "budget must be finite"),
+        ({"step_ms": -1}, "step_ms must be at least 0"),
+        ({"ram_budget": "plenty"}, "ram_budget must be bytes"),
+        ({"report": "."}, "report must be a file"),
+        ({"report": True}, "report must be a path"),
+        ({"model": len}, "must be a Keras model.*step_ms"),
+        ({"model": len, "step_ms": 5}, "not both"),
+        ({"pipeline": "photos"}, "takes a Pipeline"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        gp.autotune(**{"pipeline": arrays()} | arguments)
