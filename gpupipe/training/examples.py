@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe import arguments
+from gpupipe.sources.source import Labels
 from gpupipe.training.keras_lanes import keras
 from gpupipe.transforms.base import Batch
 
@@ -24,28 +25,33 @@ class Examples:
     class_weights: tuple[float, ...] = ()  # by class number; later classes weigh 1
     one_hot: int | None = None  # make integer labels this wide
 
-    def names(self) -> set[str]:
-        return set(tf.nest.flatten([self.x, self.y, self.sample_weight])) - {None}
+    def __post_init__(self) -> None:
+        for argument, name in self._named():
+            if not isinstance(name, str):
+                raise TypeError(
+                    f"{argument} takes the name of an entry of the loader's batches, but got "
+                    f"{type(name).__name__}. Give arrays to gp.from_arrays."
+                )
 
-    def check(self, available: Mapping[str, Any]) -> None:
-        """`available` holds the numeric entries of an augmented batch."""
-        for argument in ("x", "y", "sample_weight"):
-            given = getattr(self, argument)
-            if given is None and argument != "x":
-                continue
-            nested = argument != "sample_weight"
-            for name in tf.nest.flatten(given) if nested else [given]:
-                if not isinstance(name, str):
-                    raise TypeError(
-                        f"{argument} takes the name of an entry of the loader's batches, but got "
-                        f"{type(name).__name__}. Give arrays to gp.from_arrays."
-                    )
-                if name not in available:
-                    spare = ", or y=None if the model needs no target" * (argument == "y")
-                    raise ValueError(
-                        f"{argument}={name!r}, but the numeric entries of the loader's batches are "
-                        f"{', '.join(sorted(available))}. Name one of those{spare}."
-                    )
+    def names(self) -> set[str]:
+        return {name for _, name in self._named()}
+
+    def check(self, available: Collection[str]) -> None:
+        """`available` names the numeric entries of an augmented batch."""
+        for argument, name in self._named():
+            if name not in available:
+                spare = ", or y=None if the model needs no target" * (argument == "y")
+                raise ValueError(
+                    f"{argument}={name!r}, but the numeric entries of the loader's batches are "
+                    f"{', '.join(sorted(available))}. Name one of those{spare}."
+                )
+
+    def _named(self) -> Iterator[tuple[str, Any]]:
+        yield from (("x", name) for name in tf.nest.flatten(self.x))
+        if self.y is not None:
+            yield from (("y", name) for name in tf.nest.flatten(self.y))
+        if self.sample_weight is not None:
+            yield "sample_weight", self.sample_weight
 
     def __call__(self, batch: Batch) -> Any:
         weight = None
@@ -83,13 +89,14 @@ def _times(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return a[(..., *[None] * (b.shape.rank - a.shape.rank))] * b
 
 
-def class_weights(given: Any, y: Names, mode: str | None, classes: int | None) -> tuple[float, ...]:
-    """Keras's `class_weight` as a table, for labels of this `mode` and number of `classes`."""
+def class_weights(given: Any, y: Names, labels: Labels | None) -> tuple[float, ...]:
+    """Keras's `class_weight` as a table."""
     if given is None:
         return ()
     if not isinstance(given, Mapping):
         raise TypeError(f"class_weight must be a dict like {{0: 1.0, 1: 4.0}}, not {given!r}.")
-    if not isinstance(y, str) or (y == "label" and mode == "multi_hot"):
+    labels = labels if y == "label" else None
+    if not isinstance(y, str) or (labels and labels.mode == "multi_hot"):
         raise ValueError(
             "class_weight needs one target with one class for each sample or pixel. Put a weight "
             "in a field of the source, and name that as sample_weight."
@@ -101,7 +108,7 @@ def class_weights(given: Any, y: Names, mode: str | None, classes: int | None) -
         for key, value in given.items()
     }
     last = max(weights, default=-1)
-    if y == "label" and classes is not None and last >= classes:
+    if labels and labels.classes and last >= (classes := len(labels.classes)):
         raise ValueError(
             f"class_weight has the key {last}, but the classes are 0 to {classes - 1}."
         )

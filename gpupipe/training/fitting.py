@@ -69,13 +69,10 @@ def fit(
     if not isinstance(validation_freq, list | tuple | set | frozenset | range):
         every = arguments.whole_number("validation_freq", validation_freq)
         validation_freq = range(every, epochs + 1, every)
-    labels, classes = loader._plan.labels, loader.classes
-    examples = Examples(
-        x,
-        y,
-        sample_weight,
-        class_weights(class_weight, y, labels and labels.mode, len(classes) if classes else None),
-        mistakes.one_hot_width(model, y, loader, None),
+    examples = replace(
+        Examples(x, y, sample_weight),
+        class_weights=class_weights(class_weight, y, loader._plan.labels),
+        one_hot=mistakes.one_hot_width(model, y, loader, None),
     )
     mistakes.warn_if_class_sorted(loader)
     mistakes.warn_if_rescaled_twice(model, loader)

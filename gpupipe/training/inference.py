@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,8 +41,9 @@ def evaluate(
     """
     mistakes.check_call("evaluate", model, loader, unknown)
     mistakes.warn_if_rescaled_twice(model, loader)
-    width = mistakes.one_hot_width(model, y, loader, None)
-    test = Pass(model, "test", loader, Examples(x, y, sample_weight, one_hot=width), steps)
+    examples = Examples(x, y, sample_weight)
+    examples = replace(examples, one_hot=mistakes.one_hot_width(model, y, loader, None))
+    test = Pass(model, "test", loader, examples, steps)
     with model.distribute_strategy.scope():
         callbacks = loop.callback_list(model, callbacks, verbose, False, epochs=1, steps=test.steps)
         logs = test.evaluate(callbacks)

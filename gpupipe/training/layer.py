@@ -17,6 +17,7 @@ from gpupipe.transforms.base import Transform
 from gpupipe.transforms.crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
 
 VERSION = 1
+_OURS = "gp."
 
 
 @keras.utils.register_keras_serializable("gpupipe")
@@ -28,8 +29,8 @@ class AugmentLayer(keras.layers.Layer):  # type: ignore[name-defined]
     TensorFlow's generator. To load a saved model, first run `from gpupipe import AugmentLayer`.
 
     Args:
-        *transforms: What to do, in order. To be saved, a `Lambda`'s function or a transform of your
-            own must be registered with `keras.utils.register_keras_serializable`.
+        *transforms: What to do, in order. A transform of your own, or a `Lambda`'s function, is
+            saved by name, and loaded from Keras's `custom_objects`.
         fill: As in `Pipeline.augment`.
         fill_value: As in `Pipeline.augment`.
         **kwargs: Keras's, such as `name`.
@@ -121,22 +122,20 @@ def _decode(value: Any) -> Any:
 
 
 def _name_of(own: Any) -> str:
-    name = getattr(own, "__name__", type(own).__name__)
+    name = getattr(own, "__name__", "")
+    if not name.isidentifier():
+        raise ValueError(f"The layer can't be saved with {own!r}. Use a function made with def.")
     if name in gpupipe.__all__ and getattr(gpupipe, name) is own:
-        return name
-    for registered, known in keras.utils.get_custom_objects().items():
-        if known is own:
-            return registered
-    raise ValueError(
-        f"The layer can't be saved with {name}. Define that under "
-        "@keras.utils.register_keras_serializable(), or move it to the pipeline's augment(...)."
-    )
+        return _OURS + name
+    return keras.utils.get_registered_name(own)
 
 
 def _named(name: str) -> Any:
-    found = keras.utils.get_registered_object(name)
-    if found is None and name in gpupipe.__all__ and name[0].isupper():
-        found = getattr(gpupipe, name)
-    if found is None:
-        raise ValueError(f"The saved AugmentLayer needs {name!r}. Import its module first.")
+    public = name.removeprefix(_OURS)
+    if public != name and public in gpupipe.__all__:
+        return getattr(gpupipe, public)
+    if (found := keras.utils.get_registered_object(name)) is None:
+        raise ValueError(
+            f"The saved AugmentLayer uses {name!r}. Load it with custom_objects={{{name!r}: ...}}."
+        )
     return found

@@ -47,6 +47,7 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[name-defined]
         self._log_dir = None if log_dir is None else os.fspath(log_dir)
         self._check_nan = arguments.one_of("check_nan", check_nan, (False, True))
         self._writer: Any = None
+        self._loads: dict[tuple[str, ...], GpuLoad] = {}  # each warns only once
         self._load: GpuLoad | None = None
         self._sampling = contextlib.ExitStack()
         self._began = self._waited = 0.0
@@ -114,7 +115,7 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[name-defined]
     def _attached(self, devices: Sequence[str]) -> Iterator[None]:
         if self._load is not None:
             raise ValueError("The monitor is already watching a loop. Give each loop its own.")
-        self._load = GpuLoad(devices)
+        self._load = self._loads.setdefault(tuple(devices), GpuLoad(devices))
         try:
             yield
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -132,6 +133,7 @@ class Step:
         def on_replicas(data: Any) -> Any:
             return run(model_step, (data,))
 
+        lone = len(replicas.devices) == 1
         # The stage stays outside the model's compiled part, and so on its own engine.
         if model.jit_compile and not model.run_eagerly:
             if replicas.strategy.num_replicas_in_sync > 1:
@@ -140,7 +142,10 @@ class Step:
                 on_replicas = _traced(on_replicas, jit_compile=True)
 
         def step(batches: tuple[Batch, ...]) -> Any:
-            result = on_replicas(run(augment, (replicas.spread(batches),)))
+            data = run(augment, (replicas.spread(batches),))
+            # What is compiled around a lone replica must be on that replica's device.
+            with tf.device(replicas.devices[0]) if lone else contextlib.nullcontext():
+                result = on_replicas(data)
             if kind == "predict":
                 return replicas.strategy.experimental_local_results(result)
             return replicas.average(result)
