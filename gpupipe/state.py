@@ -69,7 +69,8 @@ def decode(state: Any, own: Mapping[str, str]) -> tuple[Position, int | None]:
     numbers = [state.get(each.name) for each in fields(Position)]
     saved, buffer = state.get("identity"), state.get("shuffle_buffer")
     counts = numbers if buffer is None else [*numbers, buffer]
-    if not isinstance(saved, Mapping) or not all(type(n) is int and n >= 0 for n in counts):
+    whole = all(type(n) is int and 0 <= n < 2**63 for n in counts) and buffer != 0
+    if not isinstance(saved, Mapping) or not whole:
         raise ValueError("The state is damaged. Restore an earlier one, or start a new epoch.")
     if changed := [name for name, digest in own.items() if saved.get(name) != digest]:
         raise ValueError(

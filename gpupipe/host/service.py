@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 import socket
 import time
+import warnings
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
@@ -25,6 +26,7 @@ Prepare = Callable[[tf.data.Dataset], tf.data.Dataset]
 _CHUNK = 16  # samples to a message
 _TICK = 1.0  # seconds
 _PATIENCE = 20  # ticks of silence that end a request. It doubles with each further one.
+_START_PATIENCE = 40  # further ticks for the first chunk: workers build a graph and fill a buffer
 _CONNECT_PATIENCE = 10  # ticks
 _REQUESTS = 5  # in one epoch
 
@@ -81,11 +83,8 @@ class Service:
             known, spec = arrived.sorted(), tf.TensorSpec([], tf.int64)
             (patience,) = bridge.call(self._begin, [number, arrived.size()], [spec])
             rest = prepare(samples.filter(lambda sample: ~_is_among(sample["key"], known)))
-            share_out = tf.data.experimental.service.distribute(
-                tf.data.experimental.service.ShardingPolicy.DYNAMIC, self._address, compression=None
-            )
-            with tf.control_dependencies([patience]):  # a dead dispatcher would block this op
-                chunks = rest.batch(_CHUNK).apply(share_out)
+            with tf.control_dependencies([patience]):  # a dead dispatcher would block these ops
+                chunks = _from_workers(rest.batch(_CHUNK), self._address)
             return _until_silent(chunks, patience).map(arrived.note)
 
         # Counting ends the epoch, since the job never finishes once any worker has died.
@@ -134,6 +133,16 @@ def _host_and_port(address: str) -> tuple[str, int]:
     )
 
 
+def _from_workers(chunks: tf.data.Dataset, address: str) -> tf.data.Dataset:
+    options, service = tf.data.Options(), tf.data.experimental.service
+    options.threading.max_intra_op_parallelism = 1  # samples are already decoded side by side
+    share_out = service.distribute(service.ShardingPolicy.DYNAMIC, address, compression=None)
+    with warnings.catch_warnings():
+        # TensorFlow reads the options itself, and warns that a traced dataset can't tell them.
+        warnings.filterwarnings("ignore", "To make it possible to preserve tf.data options")
+        return chunks.with_options(options).apply(share_out)
+
+
 class _KeySet:
     """A set in the graph, which is freed with the last dataset that uses it."""
 
@@ -168,9 +177,9 @@ def _until_silent(chunks: tf.data.Dataset, patience: tf.Tensor) -> tf.data.Datas
     A dataset has no timeout, so a clock's empty chunks are merged in as they come.
     """
     nothing = bridge.blank(chunks.element_spec)
-    # Each chunk comes with the ticks that it stands for.
+    # Each chunk comes with the ticks that it stands for. The end counts as an age.
     answers = chunks.map(lambda chunk: (tf.constant(0, tf.int64), chunk))
-    answers = answers.concatenate(tf.data.Dataset.from_tensors((patience, nothing)))
+    answers = answers.concatenate(tf.data.Dataset.from_tensors((tf.constant(2**40, tf.int64), nothing)))
     ticks = tf.data.Dataset.from_tensors((tf.constant(1, tf.int64), nothing)).repeat()
     specs = tf.nest.flatten(answers.element_spec)
     clock = tf.raw_ops.SleepDataset(
@@ -188,5 +197,5 @@ def _until_silent(chunks: tf.data.Dataset, patience: tf.Tensor) -> tf.data.Datas
         silence = tf.where(item[0] > 0, silence + item[0], item[0])
         return silence, (silence, item[1])
 
-    timed = merged.scan(tf.constant(0, tf.int64), count)
+    timed = merged.scan(tf.constant(-_START_PATIENCE, tf.int64), count)
     return timed.take_while(lambda silence, _: silence < patience).map(lambda _, chunk: chunk)
