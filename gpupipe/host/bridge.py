@@ -34,7 +34,9 @@ def dataset(samples: tf.data.Dataset) -> tf.data.Dataset:
         lambda: tf.raw_ops.DatasetToGraphV2(input_dataset=handle, external_state_policy=1).numpy()
     )  # the policy lets a dataset's random ops through
     with tf.init_scope(), tf.device(HOST):
-        copy = tf.raw_ops.DatasetFromGraph(graph_def=definition)
+        # Constant folding would turn the dataset into a tensor that it can't read back.
+        unfolded = tf.compat.v1.placeholder_with_default(definition, [])
+        copy = tf.raw_ops.DatasetFromGraph(graph_def=unfolded)
         return tf.data.experimental.from_variant(copy, samples.element_spec)
 
 
