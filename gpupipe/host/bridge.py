@@ -34,9 +34,9 @@ def dataset(samples: tf.data.Dataset) -> tf.data.Dataset:
         lambda: tf.raw_ops.DatasetToGraphV2(input_dataset=handle, external_state_policy=1).numpy()
     )  # the policy lets a dataset's random ops through
     with tf.init_scope(), tf.device(HOST):
-        # Constant folding would turn the dataset into a tensor that it can't read back.
-        unfolded = tf.compat.v1.placeholder_with_default(definition, [])
-        copy = tf.raw_ops.DatasetFromGraph(graph_def=unfolded)
+        # As a constant it would swell the graph, and be folded into something unreadable.
+        fetched = tf.numpy_function(lambda: np.array(definition, object), [], tf.string)
+        copy = tf.raw_ops.DatasetFromGraph(graph_def=fetched)
         return tf.data.experimental.from_variant(copy, samples.element_spec)
 
 
@@ -74,6 +74,16 @@ def attempt(work: Callable[[Any], Any], value: Any, otherwise: Any) -> Any:
     """
     tried = tf.data.Dataset.from_tensors(value).map(work).ignore_errors()
     return tried.concatenate(tf.data.Dataset.from_tensors(otherwise)).take(1).get_single_element()
+
+
+def rarely(branch: Callable[[], Any]) -> Callable[[], Any]:
+    """A branch of a `cond` as one op. TensorFlow visits every op of a branch that it skips."""
+
+    def called() -> Any:
+        apart = tf.function(branch, autograph=False, experimental_attributes={"_noinline": True})
+        return apart.get_concrete_function()()
+
+    return called
 
 
 def blank(specs: Any) -> Any:
