@@ -52,6 +52,8 @@ class Tuner:
         self._buffer = self._baseline.shuffle_buffer if "shuffle_buffer" in self.given else 1
         self._study: buffers.BufferStudy | None = None
         self._stages: dict[str, float] = {}
+        self._timed_with: dict[str, Speed] = {}
+        self._longest_timing = 0.0
         self._bottleneck_before: str | None = None
         self._gains: dict[advice.Remedy, float | None] = {}
         self._search = Search(self._baseline, self._measure, self._cost, lambda: rig.limits.left())
@@ -94,7 +96,19 @@ class Tuner:
 
     def _time_stage(self, name: str, speed: Speed, seconds: float | None = None) -> None:
         self._tell(f"Timing {name} alone")
+        start = time.perf_counter()
         self._stages[name] = self._timer.rate(name, speed, seconds or 0.6 * self._window)
+        self._timed_with[name] = speed
+        if seconds is None:
+            self._longest_timing = max(self._longest_timing, time.perf_counter() - start)
+
+    def _outdated(self, speed: Speed) -> list[str]:
+        """The stages that were timed with other settings, the slowest first."""
+        return [
+            name
+            for name in sorted(self._stages, key=self._stages.__getitem__)
+            if any(vars(speed)[k] != vars(self._timed_with[name])[k] for k in SETTINGS_OF[name])
+        ]
 
     def _study_buffers(self) -> None:
         plan = self._plan
@@ -160,16 +174,14 @@ class Tuner:
 
     def _time_for_diagnosis(self) -> float:
         remedy = self._remedy_seconds() if self._bottleneck_before != "model" else 0
-        return 1.5 * self._window + (remedy + self._window) * (remedy < self._budget / 3)
+        return self._longest_timing + (remedy + self._window) * (remedy < self._budget / 3)
 
     def _diagnose(self) -> None:
         best = self._search.best()
         if best is None:
             return
-        changed = {k for k, value in vars(best.speed).items() if value != vars(self._baseline)[k]}
-        for name in sorted(self._stages, key=self._stages.__getitem__):
-            if changed.intersection(SETTINGS_OF[name]):
-                self._time_stage(name, best.speed)
+        for name in self._outdated(best.speed):
+            self._time_stage(name, best.speed)
         remedies = advice.remedies(self._rig, slowest(self._stages), self._ram_budget)
         self._gains = dict.fromkeys(remedies)
         for remedy in remedies:
@@ -190,13 +202,20 @@ class Tuner:
             notes=[note for note in self._notes() if note],
             seconds=time.perf_counter() - self._start,
         )
-        result = TuneResult(best=self._settings(speed), stages=self._stages, _details=details)
+        stages = dict(self._stages)
+        result = TuneResult(best=self._settings(speed), stages=stages, _details=details)
         if best is not None:
             result.images_per_second = best.rate
             details.memory_bytes, details.noise = best.cost[0], search.noise
+            for name in self._outdated(speed):
+                stages[name] = max(stages[name], best.rate)  # no stage is slower than the whole
+                details.notes.append(
+                    f"The {name} stage wasn't timed again with the best settings, so it may be "
+                    "faster than shown."
+                )
             if self._bottleneck_before is not None:
-                result.bottleneck = slowest(self._stages)
-                details.advice = advice.advise(self._stages, best.rate, self._gains)
+                result.bottleneck = slowest(stages)
+                details.advice = advice.advise(stages, best.rate, self._gains)
         return result
 
     def _notes(self) -> list[str | None]:

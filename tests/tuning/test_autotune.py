@@ -93,6 +93,7 @@ def test_ctrl_c_gives_the_best_so_far_and_leaves_the_old_profile(described):
     result = gp.autotune(arrays())
     assert result.interrupted and result.profile is None and old.read_bytes() == before
     assert result.best["read_threads"] >= 32 and "Interrupted" in str(result)
+    assert result.stages["read"] == pytest.approx(3000) and "wasn't timed again" in str(result)
 
 
 def test_memory_limits_rule_out_candidates_and_buffers(described):
