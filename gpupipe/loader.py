@@ -230,7 +230,10 @@ class Loader(state.Checkpointed):
         self._tell_losses()
 
     def _one_epoch(self, n: int, prepare: Prepare) -> Iterator[Batch]:
-        feeder = Feeder(self._host, Position(n), n + 1, self._speed, prepare)
+        """It starts to read at once, before the first batch is asked for."""
+        return self._drain(Feeder(self._host, Position(n), n + 1, self._speed, prepare))
+
+    def _drain(self, feeder: Feeder) -> Iterator[Batch]:
         try:
             yield from iter(feeder.next, None)
         finally:
