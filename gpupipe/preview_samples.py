@@ -55,6 +55,5 @@ def _first_batches(plan: Plan, speed: Speed, epochs: int) -> list[dict[str, np.n
     for epoch in range(epochs):
         batch, _ = next(deliveries(host, Position(epoch), epoch + 1, speed))
         assert batch is not None
-        count = len(batch["index"])
-        batches.append({name: value.numpy()[:count] for name, value in augmenter(batch).items()})
+        batches.append({name: value.numpy() for name, value in augmenter(batch).items()})
     return batches

@@ -23,7 +23,7 @@ def _bytes(data: tf.Tensor) -> tf.Tensor:
 
 def markers(data: tf.Tensor) -> tf.Tensor:
     """The code after each FF, but for stuffing and restarts. The split is a fast `memchr`."""
-    pieces = tf.raw_ops.StringSplit(input=[data], delimiter=b"\xff").values
+    pieces = tf.raw_ops.StringSplit(input=tf.reshape(data, [1]), delimiter=b"\xff").values
     codes = tf.cast(tf.io.decode_raw(pieces, tf.uint8, fixed_length=1), tf.int32)
     return tf.gather_nd(codes, tf.where(tf.gather(_ENDS_SCAN, codes)))
 
