@@ -22,12 +22,19 @@ from gpupipe.host.losses import Losses, Skipped
 from gpupipe.host.plan import Position
 from gpupipe.recipe import Recipe
 from gpupipe.sources.labels import warn_if_numbered_differently
+from gpupipe.tf1 import plain_shapes
 from gpupipe.transforms.base import Batch
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 Prepare = Callable[[Batch], Batch]
+
+
+class GraphAugmenter(Augmenter):
+    """An `Augmenter` that also works after `disable_v2_behavior()`."""
+
+    __call__ = plain_shapes()(Augmenter.__call__)
 
 
 class Loader(state.Checkpointed):
@@ -39,6 +46,7 @@ class Loader(state.Checkpointed):
     source's fields that there are.
     """
 
+    @plain_shapes()
     def __init__(self, recipe: Recipe, seed: int, use_profile: bool = True) -> None:
         self._recipe = recipe
         plan = recipe.plan(seed)
@@ -76,7 +84,7 @@ class Loader(state.Checkpointed):
     def _new_augmenter(self, engine: str, device: str | None) -> Augmenter:
         """An augmenter that has passed its trial run, on a batch like the real ones."""
         plan = self._plan
-        augmenter = Augmenter._of(plan.stage, engine, device, plan.batch_size, self._store)
+        augmenter = GraphAugmenter._of(plan.stage, engine, device, plan.batch_size, self._store)
         specs = {
             name: s for name, s in self._batch_spec.items() if name in (ROW, *plan.stage.inputs())
         }

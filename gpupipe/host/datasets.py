@@ -17,6 +17,7 @@ from gpupipe.host.losses import Losses
 from gpupipe.host.plan import AUTOTUNE, Plan, Position, Speed
 from gpupipe.host.reading import Knobs
 from gpupipe.sources.source import Sample
+from gpupipe.tf1 import plain_shapes
 
 FOREVER = 2**62
 
@@ -57,6 +58,7 @@ class HostDatasets:
         _exported.add(self)
         return self._dataset([epoch, step, sample, stop], speed, careful, plain=True)
 
+    @plain_shapes()
     def _dataset(
         self, span: list[int | tf.Tensor], speed: Speed, careful: bool, plain: bool
     ) -> tf.data.Dataset:

@@ -17,6 +17,7 @@ from gpupipe.host.datasets import FOREVER
 from gpupipe.host.plan import Plan, Position
 from gpupipe.loader import Loader
 from gpupipe.pipeline import Pipeline
+from gpupipe.tf1 import plain_shapes
 from gpupipe.transforms.base import Batch
 
 TRAIN = "train"  # tf.estimator.ModeKeys.TRAIN
@@ -153,6 +154,7 @@ def _epoch_by_epoch(loader: Loader, start: Position, passes: tf.Variable) -> tf.
         return tf.data.Dataset.range(1).flat_map(one_pass).with_options(options)
 
 
+@plain_shapes()
 def _for_replicas(batches: tf.data.Dataset, replicas: int) -> tf.data.Dataset:
     """Each batch as `replicas` nearly equal parts, so that a batch stays one step."""
     if replicas == 1:

@@ -9,10 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from gpupipe.device.augmenter import Augmenter
-from gpupipe.loader import Loader
+from gpupipe.loader import GraphAugmenter, Loader
 from gpupipe.pipeline import Pipeline
 from gpupipe.recipe import Recipe, describe
+from gpupipe.tf1 import plain_shapes
 from gpupipe.training.distribute import TRAIN, feeding
 from gpupipe.training.layer import _fixed_part
 from gpupipe.transforms.base import Batch
@@ -74,6 +74,7 @@ def wrap_model_fn(
     return augmenting
 
 
+@plain_shapes()
 def _augment_foreign(recipe: Recipe, batch: Batch, mode: str) -> Batch:
     stage, seed = recipe.plan(0).stage, None
     if mode != TRAIN:
@@ -84,7 +85,7 @@ def _augment_foreign(recipe: Recipe, batch: Batch, mode: str) -> Batch:
         seed += tf.cast(replica.replica_id_in_sync_group, tf.int64)
     # An exported model may be served by a runtime that has no XLA.
     engine = recipe.options.get("engine", "auto") if mode == TRAIN else "graph"
-    return Augmenter._of(stage, engine, recipe.options.get("device"))(batch, seed)
+    return GraphAugmenter._of(stage, engine, recipe.options.get("device"))(batch, seed)
 
 
 def _require_same_transforms(wrapped: Recipe, fed: Recipe) -> None:
