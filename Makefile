@@ -1,0 +1,67 @@
+# Each target installs what it needs into .venv* folders here. Only Python and make are assumed.
+PYTHON ?= python3
+K80_PYTHON ?= >=3.10,<3.12
+UV := .venv-tools/bin/uv
+INSTALL := $(UV) pip install --quiet --python
+
+.PHONY: demo test lint test-current test-k80 bench bench-exported clean
+
+demo: .venv/installed
+	.venv/bin/gpupipe autotune --budget 30
+	.venv/bin/gpupipe bench
+
+test: lint
+	$(MAKE) --no-print-directory --keep-going --jobs 2 --output-sync test-current test-k80
+
+lint: .venv/developing
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+
+test-current: .venv/developing .venv-jax/installed
+	GPUPIPE_JAX_PYTHON=$(CURDIR)/.venv-jax/bin/python .venv/bin/pytest -q -p no:cacheprovider
+
+test-k80: .venv-k80/installed
+	.venv-k80/bin/pytest -q -p no:cacheprovider
+
+# A missed target fails its benchmark, and the rest still run.
+bench: .venv/benchmarking .venv-k80/installed
+	mkdir -p build
+	-.venv/bin/pytest benchmarks -q --tb=line --benchmark-json build/current.json
+	-.venv-k80/bin/pytest benchmarks -q --tb=line -k "addons or tfa" --benchmark-json build/k80.json
+	.venv/bin/python benchmarks/chart.py build/speed.png build/current.json
+
+bench-exported: .venv/installed .venv-jax/installed
+	.venv/bin/python benchmarks/export_stage.py build/stage
+	.venv-jax/bin/python benchmarks/run_exported.py build/stage
+
+clean:
+	rm -rf .venv .venv-* build dist
+
+$(UV):
+	python3 -m venv .venv-tools
+	.venv-tools/bin/pip install --quiet uv
+
+.venv/installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python '$(PYTHON)' .venv
+	$(INSTALL) .venv -e "$(if $(shell command -v nvidia-smi),.[cuda],.)"
+	touch $@
+
+.venv/developing: .venv/installed
+	$(INSTALL) .venv -e ".[test,lint,notebooks]"
+	touch $@
+
+.venv/benchmarking: .venv/developing
+	$(INSTALL) .venv -e ".[bench]"
+	touch $@
+
+.venv-k80/installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python '$(K80_PYTHON)' .venv-k80
+	$(INSTALL) .venv-k80 -e ".[k80,test]"
+	touch $@
+
+# On its own, to prove that the runner of the exported stage needs no TensorFlow.
+.venv-jax/installed: | $(UV)
+	$(UV) venv --quiet --allow-existing --python '$(PYTHON)' .venv-jax
+	$(INSTALL) .venv-jax jax
+	touch $@
