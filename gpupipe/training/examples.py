@@ -75,12 +75,12 @@ class Examples:
         """A weight for each sample, or for each pixel of a mask."""
         known = len(self.class_weights)
         if y.shape.rank in (2, 4) and y.shape[-1] > 1:  # one-hot, or mixed
-            table = np.float32([*self.class_weights, *[1] * y.shape[-1]][: y.shape[-1]])
+            table = np.array([*self.class_weights, *[1] * y.shape[-1]], np.float32)[: y.shape[-1]]
             return tf.reduce_sum(tf.cast(y, tf.float32) * table, -1)
         y = y[..., 0] if y.shape.rank in (2, 4) else y
         number = tf.cast(tf.round(y) if y.dtype.is_floating else y, tf.int64)
         number = tf.where((number >= 0) & (number < known), number, known)
-        return tf.gather(np.float32([*self.class_weights, 1]), number)
+        return tf.gather(np.array([*self.class_weights, 1], np.float32), number)
 
 
 def _times(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:

@@ -8,7 +8,8 @@ to be as long as the first.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Container, Mapping, Sequence
+import functools
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,7 @@ from gpupipe.training.step import Parts, step_for
 from gpupipe.training.stream import Stream, steps_in_epoch
 from gpupipe.transforms.base import Batch
 
-Validate = Callable[[Any, Sequence[InputMonitor]], dict[str, Any]]
+ByKeras = Callable[[Any], dict[str, Any]]  # validates with these callbacks
 
 
 def fit(
@@ -78,7 +79,7 @@ def fit(
     mistakes.warn_if_rescaled_twice(model, loader)
 
     run = _Run(model, loop.own_shard(model, loader), examples, steps_per_epoch)
-    validate = None
+    validate: Pass | ByKeras | None = None
     if isinstance(validation_data, Loader):
         validate = _on_loader(model, loader, validation_data, examples, validation_steps)
     elif validation_data is not None:
@@ -93,7 +94,7 @@ def fit(
 
 def _on_loader(
     model: Model, train: Loader, validation: Loader, examples: Examples, steps: int | None
-) -> Validate:
+) -> Pass:
     mistakes.check_same_classes(train, validation)
     mistakes.warn_if_rescaled_twice(model, validation)
     weighted = examples.sample_weight in validation._batch_spec
@@ -103,14 +104,14 @@ def _on_loader(
         class_weights=(),
         one_hot=mistakes.one_hot_width(model, examples.y, validation, train),
     )
-    return Pass(model, "test", validation, examples, steps).evaluate
+    return Pass(model, "test", validation, examples, steps)
 
 
-def _by_keras(model: Model, data: Any, steps: int | None, batch_size: int | None) -> Validate:
+def _by_keras(model: Model, data: Any, steps: int | None, batch_size: int | None) -> ByKeras:
     mistakes.refuse_pipeline(data)
     x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
     given = {"sample_weight": weight, "steps": steps, "batch_size": batch_size}
-    return lambda callbacks, _: model.evaluate(x, y, callbacks=callbacks, return_dict=True, **given)
+    return lambda callbacks: model.evaluate(x, y, callbacks=callbacks, return_dict=True, **given)
 
 
 class _Run:
@@ -123,7 +124,11 @@ class _Run:
         self._epoch = self._done = 0  # where a backup made now would go on from
 
     def train(
-        self, callbacks: Any, epochs: range, validate: Validate | None, validated: Container[int]
+        self,
+        callbacks: Any,
+        epochs: range,
+        validate: Pass | ByKeras | None,
+        validated: Container[int],
     ) -> None:
         model, loader, step = self._model, self._loader, self._step
         self._monitors = [each for each in callbacks.callbacks if isinstance(each, InputMonitor)]
@@ -147,10 +152,9 @@ class _Run:
             self._epoch, self._done = self._start(stream, backups, epochs.start)
             logs = None
             for epoch in range(self._epoch, epochs.stop):
-                logs = self._train_epoch(callbacks, stream)
-                if validate is not None and epoch + 1 in validated:
-                    results = validate(callbacks, self._monitors)
-                    logs |= {f"val_{name}": value for name, value in results.items()}
+                logs = self._one_epoch(
+                    callbacks, stream, validate if epoch + 1 in validated else None
+                )
                 self._epoch, self._done = epoch + 1, 0
                 callbacks.on_epoch_end(epoch, logs)
                 if model.stop_training:
@@ -170,18 +174,24 @@ class _Run:
         stream.seek(*by_keras)
         return by_keras
 
-    def _train_epoch(self, callbacks: Any, stream: Stream) -> dict[str, Any]:
-        model, logs = self._model, {}
+    def _one_epoch(
+        self, callbacks: Any, stream: Stream, validate: Pass | ByKeras | None
+    ) -> dict[str, Any]:
+        model, monitors = self._model, self._monitors
+        if isinstance(validate, Pass):
+            validate.read_ahead(monitors)
+            validate = functools.partial(validate.evaluate, monitors=monitors)
         model.reset_metrics()
         callbacks.on_epoch_begin(self._epoch)
-        batches = timing(self._monitors, stream.epoch(self._done))
-        steps = loop.executions(model, "train", batches, self._checked_step, callbacks, self._done)
-        for done, logs in steps:  # noqa: B007
-            self._done = done
-        return loop.final_logs(model, logs)
+        batches = timing(monitors, stream.epoch(self._done))
+        last = loop.run_steps(model, "train", batches, self._checked_step, callbacks, self._done)
+        logs = loop.final_logs(model, last)
+        results = {} if validate is None else validate(callbacks)
+        return logs | {f"val_{name}": value for name, value in results.items()}
 
     def _checked_step(self, parts: Parts) -> Any:
         logs = self._step(parts)
+        self._done += 1
         for monitor in self._monitors:
             monitor.check(logs.get("loss", 0.0))
         return logs

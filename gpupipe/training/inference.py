@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -87,18 +87,21 @@ class Pass:
         if steps is None:
             mistakes.warn_if_not_each_once(loader, "evaluation" if kind == "test" else "prediction")
         self._step = step_for(model, kind, loader, examples)
+        self._ahead: Iterator[Any] | None = None
+
+    def read_ahead(self, monitors: Sequence[InputMonitor]) -> None:
+        """Have the first batches ready, so that validation doesn't begin with a wait."""
+        self._ahead = self._epoch(0, monitors)
 
     def evaluate(self, callbacks: Any, monitors: Sequence[InputMonitor] = ()) -> dict[str, Any]:
-        model, logs = self._model, {}
+        model = self._model
         model.stop_evaluating = False
         loop.reset_counter(model, "test")
         callbacks.on_test_begin()
         model.reset_metrics()
         with contextlib.closing(self._batches(monitors)) as batches:
-            timed = timing(monitors, batches)
-            for _, logs in loop.executions(model, "test", timed, self._step, callbacks):  # noqa: B007
-                pass
-        logs = loop.final_logs(model, logs)
+            last = loop.run_steps(model, "test", timing(monitors, batches), self._step, callbacks)
+        logs = loop.final_logs(model, last)
         callbacks.on_test_end(logs)
         return logs
 
@@ -118,8 +121,7 @@ class Pass:
         loop.reset_counter(model, "predict")
         callbacks.on_predict_begin()
         with contextlib.closing(self._batches(())) as batches:
-            for _ in loop.executions(model, "predict", batches, step, callbacks):
-                pass
+            loop.run_steps(model, "predict", batches, step, callbacks)
         callbacks.on_predict_end()
         if skipped := len(self._loader.skipped):
             warn(
@@ -130,13 +132,16 @@ class Pass:
         order = np.argsort(gather(np.concatenate(indices)), kind="stable")
         return tf.nest.map_structure(lambda *rows: gather(np.concatenate(rows))[order], *outputs)
 
-    def _batches(self, monitors: Sequence[InputMonitor]) -> Generator[Any, None, None]:
+    def _epoch(self, n: int, monitors: Sequence[InputMonitor]) -> Iterator[Any]:
         loader, step = self._loader, self._step
         prepare = checking(monitors, loader, step.examples.names(), step.preparer())
-        epochs = itertools.count() if self._repeats else [0]
-        batches = (parts for n in epochs for parts in loader._one_epoch(n, prepare))
-        with contextlib.closing(batches):
-            yield from itertools.islice(batches, self._limit)
+        return loader._one_epoch(n, prepare)
+
+    def _batches(self, monitors: Sequence[InputMonitor]) -> Generator[Any, None, None]:
+        first, self._ahead = self._ahead or self._epoch(0, monitors), None
+        later = (self._epoch(n, monitors) for n in (itertools.count(1) if self._repeats else ()))
+        epochs = itertools.chain([first], later)
+        yield from itertools.islice(itertools.chain.from_iterable(epochs), self._limit)
 
 
 def _real_rows(output: Any, count: int) -> np.ndarray:

@@ -21,7 +21,7 @@ _OURS = "gp."
 
 
 @keras.utils.register_keras_serializable("gpupipe")
-class AugmentLayer(keras.layers.Layer):  # type: ignore[name-defined]
+class AugmentLayer(keras.layers.Layer):
     """Augments images inside a model, and does nothing random at inference.
 
     It takes uint8, uint16, or floats from 0 to 1. At inference only the fixed transforms run, with
@@ -125,14 +125,14 @@ def _name_of(own: Any) -> str:
     name = getattr(own, "__name__", "")
     if not name.isidentifier():
         raise ValueError(f"The layer can't be saved with {own!r}. Use a function made with def.")
-    if name in gpupipe.__all__ and getattr(gpupipe, name) is own:
+    if name in dir(gpupipe) and getattr(gpupipe, name) is own:
         return _OURS + name
     return keras.utils.get_registered_name(own)
 
 
 def _named(name: str) -> Any:
     public = name.removeprefix(_OURS)
-    if public != name and public in gpupipe.__all__:
+    if public != name and public in dir(gpupipe):
         return getattr(gpupipe, public)
     if (found := keras.utils.get_registered_object(name)) is None:
         raise ValueError(

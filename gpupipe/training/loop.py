@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
-from gpupipe import lanes
 from gpupipe.loader import Loader
-from gpupipe.training import keras_lanes
+from gpupipe.training import distribute, keras_lanes
 from gpupipe.training.keras_lanes import Model, keras
 from gpupipe.training.replicas import Replicas
 from gpupipe.training.step import Parts
@@ -23,18 +22,12 @@ _shards = weakref.WeakKeyDictionary()
 def own_shard(model: Model, loader: Loader) -> Loader:
     """The loader for this worker's part of the data."""
     replicas = Replicas(model)
-    shard, given = (replicas.worker, replicas.workers), loader._recipe.shard
-    if replicas.workers == 1 or given == shard:
-        return loader
-    if given != (0, 1):
-        raise ValueError(
-            f"This is worker {shard[0]} of {shard[1]}, but its loader has shard{given}. "
-            f"Use shard{shard}, or leave it out."
-        )
-    made = _shards.setdefault(loader, {})
-    if shard not in made:
-        made[shard] = lanes.eagerly(lambda: loader._sharded(*shard))
-    return made[shard]
+    shard = (replicas.worker, replicas.workers)
+    made = _shards.get(loader, {})
+    own = made.get(shard) or distribute._own_shard(loader, *shard)
+    if own is not loader:
+        _shards[loader] = made | {shard: own}
+    return own
 
 
 def callback_list(model: Model, given: Any, verbose: Any, history: bool, **params: Any) -> Any:
@@ -57,17 +50,18 @@ def reset_counter(model: Model, kind: str) -> None:
         counter.assign(0)
 
 
-def executions(
+def run_steps(
     model: Model,
     kind: str,
     batches: Iterable[Parts],
     step: Callable[[Parts], Any],
     callbacks: Any,
     first_step: int = 0,
-) -> Iterator[tuple[int, Any]]:
-    """Run the steps, and pause before each `on_batch_end` with the steps done and their logs."""
+) -> Any:
+    """Run the steps between their callbacks, and give the last one's logs."""
     begin, end = (getattr(callbacks, f"on_{kind}_batch_{when}") for when in ("begin", "end"))
     stop = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}[kind]
+    logs: Any = {}
     batches, done = iter(batches), first_step
     further = keras_lanes.steps_per_execution(model) - 1
     for first in batches:
@@ -75,10 +69,10 @@ def executions(
         for parts in itertools.chain([first], itertools.islice(batches, further)):
             logs = step(parts)
             done += 1
-        yield done, logs
         end(done - 1, logs)
         if getattr(model, stop, False):
-            return
+            break
+    return logs
 
 
 def final_logs(model: Model, last: Any) -> dict[str, Any]:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 _PIXELS_AND_TARGETS = ("image", "label", "mask", "boxes", "keypoints")
 
 
-class InputMonitor(keras.callbacks.Callback):  # type: ignore[name-defined]
+class InputMonitor(keras.callbacks.Callback):
     """Reports the share of each epoch that was spent waiting for batches.
 
     Give it to `gp.fit` as a callback, or write `for batch in monitor.watch(loader)`. An epoch's
@@ -53,7 +53,7 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[name-defined]
         self._began = self._waited = 0.0
         self._epoch = 0
 
-    def watch(self, batches: Iterable[T]) -> Iterator[T]:
+    def watch(self, batches: Iterable[Any]) -> Iterator[Any]:
         """One epoch of a loader, or of any other iterable, for a custom loop."""
         if self._check_nan:
             if not isinstance(batches, Loader):

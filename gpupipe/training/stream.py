@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from gpupipe.host import batching
 from gpupipe.host.plan import Position
 from gpupipe.loader import Loader
 from gpupipe.transforms.base import Batch
@@ -44,7 +45,10 @@ class Stream:
         """Go where a run from the start would be, as nearly as counting can tell."""
         if self._fixed and (length := steps_in_epoch(self._loader)):
             epoch, step = divmod(epoch * self._fixed + step, length)
-        self._move(Position(epoch, step, step * self._loader._plan.batch_size))
+        plan = self._loader._plan
+        known = plan.size is not None and plan.service is None
+        step = step if known else 0
+        self._move(Position(epoch, step, batching.samples_before(plan, plan.size or 0, step)))
 
     def resume(self, epoch: int, step: int) -> tuple[int, int]:
         """The first epoch and step, with the loader already in place after `step`."""

@@ -61,7 +61,7 @@ def main(folder):
         fit(watch, Crash(9))
     history = fit(watch)
     assert history.epoch == [1]
-    with pytest.raises(ValueError, match=rf"Use shard\({worker}, 2\)"):
+    with pytest.raises(ValueError, match=f"worker {worker} of 2"):
         gp.predict(model, source().shard(1 - worker, 2).batch(3).build())
     result = {
         "seen": seen,

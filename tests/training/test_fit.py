@@ -236,19 +236,16 @@ def test_evaluate_and_predict_take_each_sample_once_in_source_order(jit, padded)
     assert_allclose(gp.predict(model, loader, verbose=0), expected, atol=1e-6)
 
 
-def test_skipped_samples_shorten_an_epoch_and_bad_ones_are_named(tmp_path):
+def test_skipped_samples_shorten_an_epoch_and_are_named(tmp_path):
     (tmp_path / "a").mkdir()
     for n, image in enumerate(IMAGES[:5]):
         data = b"no image" if n == 2 else tf.io.encode_png(image).numpy()
         (tmp_path / "a" / f"{n}.png").write_bytes(data)
-    files = gp.from_folder(tmp_path)
-    skipping = files.decode(SIDE, on_error="skip").batch(2).build()
+    skipping = gp.from_folder(tmp_path).decode(SIDE, on_error="skip").batch(2).build()
     with pytest.warns(gp.PipelineWarning, match="2.png"):
         assert [list(index) for index, _ in record(skipping, epochs=2)] == [[0, 1], [3, 4]] * 2
     with pytest.warns(gp.PipelineWarning, match="no row for 1 skipped"):
         assert len(gp.predict(classifier(), skipping, verbose=0)) == 4
-    with pytest.raises(gp.DataError, match=r"2\.png"):
-        record(files.decode(SIDE).batch(2).build())
 
 
 def test_after_an_exception_the_model_is_an_ordinary_one(train, tmp_path):

@@ -1,0 +1,3 @@
+from tests.docs.fixtures_shards import prepare
+
+__all__ = ["prepare"]
