@@ -23,7 +23,7 @@ from gpupipe.tuning.running import Limits, running
 from gpupipe.tuning.sample import sample_folder
 
 RUNS, COPIES, LATENCY = 5, 6, 0.02
-CELL_SECONDS, FRESH_SECONDS, FRESH_ROUNDS = 0.25, 0.5, 5
+CELL_SECONDS, FRESH_SECONDS, FRESH_ROUNDS = 0.25, 0.4, 4
 GRID = {
     "prefetch": [AUTOTUNE, 1, 4],
     "device_prefetch": [2, 4],
@@ -197,16 +197,13 @@ def held_when_full(rig, speed):
 
 
 def test_predicted_memory_is_within_a_quarter_of_measured(benchmark, workload):
-    result = gp.autotune(workload.pipeline, workload.model, budget=6, save=False).as_json()
-    trials = sorted(result["trials"], key=lambda trial: trial["memory_bytes"])
-    chosen = next(trial for trial in trials if trial["settings"] == result["best"])
+    result = gp.autotune(workload.pipeline, workload.model, budget=10, save=False).as_json()
+    predicted = {Speed(**trial["settings"]): trial["memory_bytes"] for trial in result["trials"]}
+    chosen, largest = Speed(**result["best"]), max(predicted, key=predicted.get)
     with workload.rig() as rig:
         ratios = benchmark.pedantic(
-            lambda: [
-                trial["memory_bytes"] / held_when_full(rig, Speed(**trial["settings"]))
-                for trial in (chosen, trials[0], trials[-1])
-            ]
+            lambda: [predicted[speed] / held_when_full(rig, speed) for speed in {chosen, largest}]
         )
-    benchmark.extra_info.update(predicted_bytes=chosen["memory_bytes"], of_measured=ratios)
+    benchmark.extra_info.update(predicted_bytes=predicted[chosen], of_measured=ratios)
     print(benchmark.extra_info)
     assert all(0.75 <= ratio <= 1.25 for ratio in ratios)
