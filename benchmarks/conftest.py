@@ -29,12 +29,12 @@ def race(benchmark, request):
     one fills a buffer on another's time.
     """
 
-    def run(contenders, seconds=2.0, scale=None):
+    def run(contenders, seconds=2.0):
         rates = {name: [] for name in contenders}
 
         def one_round():
             for name, stream in contenders.items():
-                rates[name].append(steady_rate(stream(), seconds) * (scale or {}).get(name, 1))
+                rates[name].append(steady_rate(stream(), seconds))
 
         benchmark.pedantic(one_round, rounds=ROUNDS)
         benchmark.extra_info["images_per_second"] = rates

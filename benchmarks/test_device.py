@@ -8,7 +8,6 @@ import tensorflow as tf
 
 import gpupipe as gp
 from benchmarks.peers import others, tf_data
-from gpupipe import machine
 
 CROP = (gp.RandomResizedCrop(224), gp.FlipLeftRight())
 COLOR = (gp.Brightness(0.2), gp.Normalize())
@@ -41,7 +40,7 @@ def test_against_peers(race, targets, images):
         "Albumentations": others.albumentations(images.numpy()),
         "limit: crop, cast, scale": peer(tf_data.crop_cast_scale, images),
     }
-    rates = race(others.installed(contenders), 1.5, {"Albumentations": machine.cores()})
+    rates = race(others.installed(contenders), 1.5)
     least = {"one projective op": 7, "Keras layers": 10, "Albumentations": 2.5}
     targets({n: (rates["gpupipe"] / rates[n], least[n]) for n in least if n in rates})
 

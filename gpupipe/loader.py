@@ -65,12 +65,9 @@ class Loader(state.Checkpointed):
 
         self._uncached_plan, self._lost = plan, Losses(plan.source)
         self._store: DeviceStore | None = None
-        if recipe.cache is not None:
-            plan, self._store = lanes.eagerly(
-                lambda: cache.cached(
-                    plan, recipe.cache, self._lost, self._speed, recipe.cache_key(plan)
-                )
-            )
+        if (where := recipe.cache) is not None:
+            request = (plan, where, self._lost, self._speed, recipe.cache_key(plan))
+            plan, self._store = lanes.eagerly(lambda: cache.cached(*request))
         self._plan, self._host = plan, HostDatasets(plan, self._lost)
         self._batch_spec = self._host.batch_spec(self._speed)
         self._augmenter = self._new_augmenter(self._speed.engine, self._speed.device)
@@ -199,7 +196,7 @@ class Loader(state.Checkpointed):
     def _sharded(self, index: int, count: int) -> Loader:
         """As if built with `shard(index, count)`, but sharing this loader's cache and engine."""
         other = object.__new__(Loader)
-        vars(other).update({k: v for k, v in vars(self).items() if k != "_identity"})
+        other.__dict__.update({k: v for k, v in vars(self).items() if k != "_identity"})
         other._recipe = replace(self._recipe, shard=(index, count))
         other._uncached_plan = other._recipe.plan(self._plan.seed)
         other._plan = replace(self._plan, shard=(index, count))

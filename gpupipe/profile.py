@@ -97,13 +97,13 @@ def find(recipe: Recipe) -> Profile | None:
     foreign = (path for key in keys for path in sorted(folder().glob(f"{key}-*.json")))
     for path in own or itertools.islice(foreign, 1):
         try:
-            return _for_this_machine(read(path))
+            return for_this_machine(read(path))
         except ValueError as error:
             warn(f"Ignoring the profile {path}: {error}. `gpupipe autotune` makes a new one.")
     return None
 
 
-def _for_this_machine(profile: Profile) -> Profile:
+def for_this_machine(profile: Profile) -> Profile:
     for name, here in this_machine().items():
         if (there := profile.machine.get(name)) != here:
             raise ValueError(f"it is from another machine ({name}: {there}, but here {here})")

@@ -1,40 +1,31 @@
 """Peers outside TensorFlow. Each is None where it is not installed."""
 
+import collections
 import importlib.util
-import os
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
-import numpy as np
 import tensorflow as tf
 
+from benchmarks.peers import albumentations_worker as worker
 from benchmarks.peers.tf_data import BATCH, BRIGHTNESS, DEGREES, MEAN, SIZE, STD
 from gpupipe import machine
 
 
 def albumentations(images):
-    """On one core. Its users run a process for each, so the caller multiplies by the cores."""
+    """A process for each core, as in a PyTorch loader, but spared sending the pixels back."""
     if not importlib.util.find_spec("albumentations"):
         return None
-    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
-    import albumentations as a
-    import cv2
-
-    cv2.setNumThreads(0)
-    chain = a.Compose(
-        [
-            a.RandomResizedCrop((SIZE, SIZE)),
-            a.HorizontalFlip(),
-            a.Rotate(DEGREES, p=1),
-            a.RandomBrightnessContrast(BRIGHTNESS, 0, brightness_by_max=False, p=1),
-            a.Normalize(),
-        ]
-    )
-    batch = np.empty((len(images), SIZE, SIZE, 3), np.float32)
 
     def stream():
-        while True:
-            for row, image in enumerate(images):
-                batch[row] = chain(image=image)["image"]
-            yield batch
+        count, spawn = machine.cores(), multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(count, spawn, worker.start, [images]) as pool:
+            list(pool.map(worker.augment, range(8 * count)))  # until every process is up
+            tasks = collections.deque(pool.submit(worker.augment) for _ in range(count + 1))
+            while True:
+                tasks.popleft().result()
+                tasks.append(pool.submit(worker.augment))
+                yield images
 
     return stream
 

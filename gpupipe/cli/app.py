@@ -101,14 +101,14 @@ def _failure(error: Exception, command: str) -> Outcome:
     if isinstance(error, ValueError | TypeError | ImportError | OSError) or _IN_USER_CODE in str(
         error
     ):
-        return _error(_gist(error), BAD_USAGE)
+        return _error(gist(error), BAD_USAGE)
     if type(error) is RuntimeError:
-        return _error(_gist(error), BAD_DATA)
+        return _error(gist(error), BAD_DATA)
     hint = "GPUPIPE_TRACEBACK=1 shows where it happened."
-    return _error(f"{type(error).__name__}: {_gist(error)}", BAD_DATA, hint)
+    return _error(f"{type(error).__name__}: {gist(error)}", BAD_DATA, hint)
 
 
-def _gist(error: Exception) -> str:
+def gist(error: Exception) -> str:
     """The message on one line. Of a stack that TensorFlow put in it, the user's line stays."""
     text = str(error).replace(_IN_USER_CODE, "")
     frame = re.compile(r'^\s*File "(.*)", line (\d+).*(?:\n {8,}.*)?', re.MULTILINE)

@@ -15,7 +15,7 @@ from gpupipe.errors import DataError, warn
 from gpupipe.pipeline import Pipeline
 from gpupipe.sources import listing
 from gpupipe.sources.shard_files import find_shards
-from gpupipe.sources.tar import _TarFormat
+from gpupipe.sources.tar import TarFormat
 from gpupipe.sources.tfrecord_scan import TFRecordFormat
 from gpupipe.sources.yolo_config import NAME_LISTS
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _SHARD_READERS = {
     TFRecordFormat(None, None, None): readers.from_tfrecord,
-    _TarFormat(None, None, None): readers.from_tar,
+    TarFormat(None, None, None): readers.from_tar,
 }
 
 

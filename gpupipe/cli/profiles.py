@@ -53,7 +53,7 @@ def _describe(path: Path) -> dict[str, Any]:
     try:
         found = profile.read(path)
         entry |= {key: getattr(found, key) for key in ("target", "created", "settings", "machine")}
-        profile._for_this_machine(found)
+        profile.for_this_machine(found)
     except ValueError as error:
         entry["problem"] = str(error)
     return entry

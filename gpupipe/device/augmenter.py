@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from gpupipe.device.engines import ENGINES, Engine, choose_engine
 from gpupipe.device.stage import Stage
 from gpupipe.device.store import DeviceStore
 from gpupipe.device.targets import TargetRules
+from gpupipe.device.tracing import traced
 from gpupipe.draws import fold
 from gpupipe.transforms.base import Batch, Transform
 
@@ -108,6 +110,8 @@ class Augmenter:
             raise TypeError(
                 f'An Augmenter takes a dict like {{"image": images}}, not {type(batch).__name__}.'
             )
+        if tf.executing_eagerly() and seed is None and self._is_full_batch_of_rows(batch):
+            return self._from_rows(dict(batch))
         with placement.scope(self._device):
             tensors = {
                 name: as_tensor(name, value) if name in self._inputs else value
@@ -129,6 +133,15 @@ class Augmenter:
             if views > 1:
                 tensors = {name: _repeated(name, value, views) for name, value in tensors.items()}
             return result | tensors
+
+    def _is_full_batch_of_rows(self, batch: Mapping[str, Any]) -> bool:
+        rows = batch.get(ROW) if self._store and not tf.distribute.has_strategy() else None
+        return rows is not None and len(rows) == self._batch_size
+
+    @functools.cached_property
+    def _from_rows(self) -> Callable[[Batch], Batch]:
+        """Gathering and augmenting as one call: for small images, Python is most of the time."""
+        return traced(self.__call__, compiled=False)
 
     def __repr__(self) -> str:
         return f"Augmenter({', '.join(map(repr, self._stage.transforms))})"

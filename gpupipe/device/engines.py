@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import tensorflow as tf
 
@@ -13,6 +12,7 @@ from gpupipe import lanes
 from gpupipe.device import placement
 from gpupipe.device.recycling import Recycling
 from gpupipe.device.stage import Stage
+from gpupipe.device.tracing import traced
 from gpupipe.transforms.base import Batch
 
 ENGINES = ("xla", "graph")
@@ -28,11 +28,7 @@ class Engine:
 
 def compile_stage(stage: Stage, engine: str, cpu: bool = False) -> Callable[[Batch], Batch]:
     fused = engine == "xla"
-    # TensorFlow counts traces by code object, and would warn that many stages are one function
-    # being retraced. A partial has no code object.
-    augment: Any = functools.partial(_run_stage, stage, fused, cpu)
-    augment.__name__ = "augment"
-    return tf.function(augment, jit_compile=fused, autograph=False)
+    return traced(_run_stage, stage, fused, cpu, compiled=fused)
 
 
 def _run_stage(stage: Stage, fused: bool, cpu: bool, batch: Batch) -> Batch:
@@ -51,7 +47,7 @@ def choose_engine(
         try:
             lanes.eagerly(functools.partial(_trial, call, specs, device))
         except tf.errors.OpError as error:
-            failures[name] = _gist(error)
+            failures[name] = gist(error)
             continue
         if failures:
             return Engine(name, f"XLA failed its trial run: {failures['xla']}", run, call)
@@ -76,7 +72,7 @@ def _trial(
         run(zeros)["image"].numpy()  # a device reports its errors only when it is read
 
 
-def _gist(error: tf.errors.OpError) -> str:
+def gist(error: tf.errors.OpError) -> str:
     """The cause, without the Python stack that TensorFlow puts before it."""
     lines = [line.strip() for line in error.message.splitlines() if line.strip()]
     preamble = ("Graph execution error", "Detected at node", "File ", "Node:", "[[", "<stack")

@@ -8,12 +8,12 @@ variable in place when nothing else refers to its memory, and allocates when som
 from __future__ import annotations
 
 import collections
-import functools
 import threading
 from typing import Any
 
 import tensorflow as tf
 
+from gpupipe.device.tracing import traced
 from gpupipe.transforms.base import Batch
 
 _LARGE = 32 << 20
@@ -28,9 +28,7 @@ class Recycling:
         self._outputs: dict[tuple[Any, ...], tf.TensorSpec] = {}
         self._slots: collections.deque[tf.Variable] = collections.deque()
         self._lock = threading.Lock()
-        into: Any = functools.partial(_into, run)
-        into.__name__ = "augment_into"
-        self._into = tf.function(into, jit_compile=True, autograph=False)
+        self._into = traced(_into, run, compiled=True)
 
     def __call__(self, batch: Batch) -> Batch:
         # No gradient flows through a variable, and only float images can be asked for one.

@@ -62,20 +62,7 @@ class HostDatasets:
     def _dataset(
         self, span: list[int | tf.Tensor], speed: Speed, careful: bool, plain: bool
     ) -> tf.data.Dataset:
-        variant = (speed.read_threads is not None, careful, plain)
-        build = functools.partial(_epochs, self._graph, self.plan, *variant)
-        # Autograph would only slow the tracing, and wrap our errors in its own.
-        build = tf.autograph.experimental.do_not_convert(build)
-        if not lanes.in_v1_graph():
-            if variant not in self._traced:
-                function, numbers = (
-                    tf.function(build, autograph=False),
-                    tf.TensorSpec([7], tf.int64),
-                )
-                self._traced[variant] = lanes.eagerly(
-                    lambda: function.get_concrete_function(numbers)
-                )
-            build = self._traced[variant]
+        build = self._builder(speed.read_threads is not None, careful, plain)
         knobs = [
             speed.num_parallel_calls,
             speed.read_threads or AUTOTUNE,
@@ -87,6 +74,18 @@ class HostDatasets:
             if speed.prefetch:
                 dataset = dataset.prefetch(speed.prefetch)
             return dataset.with_options(_options(speed))
+
+    def _builder(self, *variant: bool) -> Callable[[tf.Tensor], tf.data.Dataset]:
+        # Autograph would only slow the tracing, and wrap our errors in its own.
+        build = tf.autograph.experimental.do_not_convert(
+            functools.partial(_epochs, self._graph, self.plan, *variant)
+        )
+        if lanes.in_v1_graph():
+            return build
+        if variant not in self._traced:
+            trace = tf.function(build, autograph=False).get_concrete_function
+            self._traced[variant] = lanes.eagerly(lambda: trace(tf.TensorSpec([7], tf.int64)))
+        return self._traced[variant]
 
 
 def _epochs(

@@ -59,11 +59,12 @@ def open_or_fill(
         with filelock.FileLock(folder / "lock"):
             store = _Store.open(folder, identity) or _fill(folder, identity, samples)
     except OSError as error:
-        store = _Store.open(folder, identity) if not os.access(folder, os.W_OK) else None
-        if store is None:
+        read_only = None if os.access(folder, os.W_OK) else _Store.open(folder, identity)
+        if read_only is None:
             raise OSError(
                 error.errno, f"Can't write cache({root!r}): {error.strerror}. Choose another path."
             ) from error
+        store = read_only
     for index, reason in store.manifest["skipped"]:
         samples.lost.add(index, reason)
     return dict(store.arrays), store.verify

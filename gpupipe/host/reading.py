@@ -162,11 +162,13 @@ class Reader:
         )
         stretches = tuple(tf.boolean_mask(part, high > low) for part in (numbers, low, high))
 
+        selected = np.isin(np.arange(source.size), plan.rows)
+
         def stretch(number: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.data.Dataset:
             tickets = self._tickets(order, tf.gather(bounds, number))
             samples = tf.data.Dataset.zip((source.stream(number), tickets)).map(lambda s, t: s | t)
             if plan.size != source.size:
-                chosen = bridge.constant(np.isin(np.arange(source.size), plan.rows))
+                chosen = bridge.constant(selected)
                 samples = samples.filter(lambda sample: tf.gather(chosen, sample["index"]))
             return samples.skip(low).take(high - low)
 

@@ -83,7 +83,7 @@ def some(names: Sequence[str]) -> str:
 
 
 @contextlib.contextmanager
-def _naming(path: str) -> Iterator[None]:
+def naming(path: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, tf.errors.NotFoundError) as error:
@@ -95,14 +95,14 @@ def _naming(path: str) -> Iterator[None]:
 
 
 def is_folder(path: str) -> bool:
-    with _naming(path):
+    with naming(path):
         return bool(tf.io.gfile.isdir(path)) if is_remote(path) else os.path.isdir(path)
 
 
 def is_file(path: str) -> bool:
     if not is_remote(path):
         return os.path.isfile(path)
-    with _naming(path):
+    with naming(path):
         return bool(tf.io.gfile.exists(path)) and not is_folder(path)
 
 
@@ -114,7 +114,7 @@ def require_folder(path: str) -> None:
 
 def read_bytes(path: str, limit: int = -1) -> bytes:
     """A file's content, or its first `limit` bytes."""
-    with _naming(path), (tf.io.gfile.GFile if is_remote(path) else open)(path, "rb") as file:
+    with naming(path), (tf.io.gfile.GFile if is_remote(path) else open)(path, "rb") as file:
         return bytes(file.read(limit))
 
 
@@ -134,7 +134,7 @@ def file_stamp(path: str) -> str:
 def entries(folder: str) -> tuple[list[str], list[str]]:
     """The sorted names of a folder's subfolders and files, less the litter."""
     folders, files = [], []
-    with _naming(folder):
+    with naming(folder):
         if is_remote(folder):
             for name in tf.io.gfile.listdir(folder):
                 # Asking a bucket about each entry takes a round trip, so trust a known extension.

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from gpupipe.errors import DataError, warn
 from gpupipe.sources import listing
-from gpupipe.sources.listing import _naming
+from gpupipe.sources.listing import naming
 
 Span = tuple[int, int]  # offset and length, in a shard's uncompressed bytes
 
@@ -70,7 +70,7 @@ def _expand_braces(pattern: str) -> Iterator[str]:
 
 def _matches(pattern: str, kind: str, is_shard: Callable[[str], bool]) -> list[str]:
     if not _is_literal(pattern):
-        with _naming(pattern):
+        with naming(pattern):
             found = (tf.io.gfile.glob if listing.is_remote(pattern) else glob.glob)(pattern)
         named = (path for path in found if not listing.is_litter(os.path.basename(path)))
         files = sorted(path for path in named if not listing.is_folder(path))
@@ -90,7 +90,7 @@ def _matches(pattern: str, kind: str, is_shard: Callable[[str], bool]) -> list[s
 
 def stamp(path: str) -> tuple[int, int]:
     """A file's size, and its modification time in nanoseconds: 0 where its store keeps none."""
-    with _naming(path):
+    with naming(path):
         if listing.is_remote(path):
             remote = tf.io.gfile.stat(path)
             return remote.length, remote.mtime_nsec
@@ -112,7 +112,7 @@ def compression_of(path: str, is_plain: Callable[[bytes], bool]) -> str | None:
 def _opened(path: str) -> Iterator[Any]:
     is_remote = listing.is_remote(path)
     with (
-        _naming(path),
+        naming(path),
         tf.io.gfile.GFile(path, "rb") if is_remote else open(path, "rb", buffering=0) as file,
     ):
         yield file

@@ -39,7 +39,7 @@ class _Group:
     defect: str | None = None
 
 
-class _TarFormat(ShardFormat):
+class TarFormat(ShardFormat):
     kind = "tar"
     file_name = r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2?|txz)$"
 
@@ -172,7 +172,7 @@ def tar_source(
     `image` and `mask` are extensions, such as "left.jpg". `label` is one, or a key of the `.json`.
     """
     keys = (key.lstrip(".") if isinstance(key, str) else key for key in (image, label, mask))
-    format = _TarFormat(*keys)
+    format = TarFormat(*keys)
     paths = find_shards(pattern, format.kind, format.is_shard)
     indexes = load_indexes(paths, format)
     return (IndexedShards if any(index.compression for index in indexes) else PlainShards)(

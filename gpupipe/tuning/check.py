@@ -189,7 +189,7 @@ def _describe_file(recipe: Recipe, data: bytes) -> tuple[ImageInfo, tuple[int, i
             data,
             channels=1,
             dtype="uint8",
-            max_value=decode and decode.max_value,
+            max_value=decode.max_value if decode else None,
             max_pixels=_max_pixels(recipe),
         )
     size = info.height, info.width

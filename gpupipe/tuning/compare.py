@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -121,7 +120,8 @@ def _shuffled(loader: Loader) -> tf.data.Dataset:
     plan, source = loader._plan, loader._plan.source
     if isinstance(source, FileSource):
         assert plan.rows is not None
-        labels = plan.rows if plan.labels is None else np.take(plan.labels.values, plan.rows, 0)
+        values = plan.labels.values if plan.labels else None
+        labels = plan.rows if values is None else values[plan.rows]
         paths = tf.gather(source.paths()["image"], plan.rows)
         return tf.data.Dataset.from_tensor_slices((paths, labels)).shuffle(len(labels)).repeat()
     assert isinstance(source, ShardedSource)
@@ -134,7 +134,7 @@ def _shuffled(loader: Loader) -> tf.data.Dataset:
 def _finish(images: tf.Tensor) -> tf.Tensor:
     """Rotate with the op behind tfa.image.rotate and Keras 2's RandomRotation, and normalise."""
     _, height, width, _ = images.shape
-    low, high = map(math.radians, ROTATE.degrees)
+    low, high = np.radians(ROTATE.degrees).tolist()
     angle = tf.random.uniform(tf.shape(images)[:1], low, high)
     cos, sin, zero = tf.cos(angle), tf.sin(angle), tf.zeros_like(angle)
     x, y = (width - 1) / 2, (height - 1) / 2
@@ -146,5 +146,5 @@ def _finish(images: tf.Tensor) -> tf.Tensor:
         fill_value=0.0,
         interpolation="BILINEAR",
     )
-    mean, std = (np.float32(values) * 255 for values in (NORMALIZE.mean, NORMALIZE.std))
+    mean, std = (np.array(values, np.float32) * 255 for values in (NORMALIZE.mean, NORMALIZE.std))
     return (turned - mean) / std

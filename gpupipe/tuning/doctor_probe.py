@@ -17,7 +17,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from gpupipe.device import placement
-from gpupipe.device.engines import ENGINES, _gist, compile_stage
+from gpupipe.device.engines import ENGINES, compile_stage, gist
 from gpupipe.device.stage import Stage
 from gpupipe.transforms.base import Batch
 from gpupipe.transforms.color import Brightness
@@ -39,7 +39,7 @@ def run_trial(name: str, device: str) -> Trial:
         expected, _ = _run_on(placement.HOST, reference)
         result, ops = _run_on(device, work)
     except tf.errors.OpError as error:
-        return Trial(name, short, error=_gist(error))
+        return Trial(name, short, error=gist(error))
     return Trial(name, short, difference=float(np.abs(result - expected).max()), ops=ops)
 
 

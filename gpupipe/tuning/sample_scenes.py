@@ -33,7 +33,7 @@ class Textures:
         return cls(
             clouds=_noise(rng, 1.7, 60, 80),
             ground=_noise(rng, 0.9, 205, 26).convert("RGB"),
-            grain=Image.merge("RGB", [grain[0], grain[0], Image.blend(*grain, alpha=0.5)]),
+            grain=Image.merge("RGB", [grain[0], grain[0], Image.blend(grain[0], grain[1], 0.5)]),
         )
 
 
