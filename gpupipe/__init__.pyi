@@ -59,8 +59,8 @@ from .transforms.tone import Equalize as Equalize
 from .transforms.tone import Gamma as Gamma
 from .transforms.tone import Posterize as Posterize
 from .transforms.tone import Solarize as Solarize
-from .tuning.sample import sample_folder as sample_folder
 from .tuning.autotune import autotune as autotune
 from .tuning.result import TuneResult as TuneResult
+from .tuning.sample import sample_folder as sample_folder
 
 __version__: str

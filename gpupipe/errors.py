@@ -52,5 +52,5 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"{purpose} needs {module}. In gpupipe's folder, run: pip install \".[{extra}]\""
+            f'{purpose} needs {module}. In gpupipe\'s folder, run: pip install ".[{extra}]"'
         ) from error

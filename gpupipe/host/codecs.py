@@ -192,9 +192,15 @@ def read_file(path: bytes) -> bytes:
         return tf.io.read_file(path).numpy()
     except tf.errors.NotFoundError as error:
         raise fallback.UnreadableImage("the file is missing") from error
-    except (tf.errors.OpError, UnicodeDecodeError) as error:
-        cause = getattr(error, "message", "").rpartition("; ")[2].partition(" [Op:")[0]
-        raise fallback.UnreadableImage(f"the file can't be read: {cause}".rstrip(": ")) from error
+    except tf.errors.OpError as error:
+        message = error.message
+    except UnicodeDecodeError as error:  # the message quotes a name that isn't UTF-8
+        message = error.object.decode(errors="replace")
+    cause = message.rpartition("; ")[2].partition(" [Op:")[0]
+    missing = cause.startswith("No such file")
+    raise fallback.UnreadableImage(
+        "the file is missing" if missing else f"the file can't be read: {cause}"
+    )
 
 
 def _text(reason: object) -> bytes:
