@@ -197,5 +197,8 @@ def _until_silent(chunks: tf.data.Dataset, patience: tf.Tensor) -> tf.data.Datas
         silence = tf.where(item[0] > 0, silence + item[0], item[0])
         return silence, (silence, item[1])
 
-    timed = merged.scan(tf.constant(-_START_PATIENCE, tf.int64), count)
+    # Dropping an iterator cancels its wait for the service. A nested dataset would sit that out.
+    iterator = iter(merged)
+    items = tf.data.Dataset.counter().map(lambda _: iterator.get_next())
+    timed = items.scan(tf.constant(-_START_PATIENCE, tf.int64), count)
     return timed.take_while(lambda silence, _: silence < patience).map(lambda _, chunk: chunk)
