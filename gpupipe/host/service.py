@@ -179,7 +179,9 @@ def _until_silent(chunks: tf.data.Dataset, patience: tf.Tensor) -> tf.data.Datas
     nothing = bridge.blank(chunks.element_spec)
     # Each chunk comes with the ticks that it stands for. The end counts as an age.
     answers = chunks.map(lambda chunk: (tf.constant(0, tf.int64), chunk))
-    answers = answers.concatenate(tf.data.Dataset.from_tensors((tf.constant(2**40, tf.int64), nothing)))
+    answers = answers.concatenate(
+        tf.data.Dataset.from_tensors((tf.constant(2**40, tf.int64), nothing))
+    )
     ticks = tf.data.Dataset.from_tensors((tf.constant(1, tf.int64), nothing)).repeat()
     specs = tf.nest.flatten(answers.element_spec)
     clock = tf.raw_ops.SleepDataset(
