@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 
-import pytest
 import tensorflow as tf
 
 import gpupipe as gp
@@ -35,12 +34,11 @@ def test_records_in_a_random_order(race, targets, photos, tmp_path):
                 writer.write(example.SerializeToString())
     records = gp.from_tfrecord(tmp_path).repeat()
     # A buffer of one reads the shards in sequence, with TensorFlow's own reader.
-    with pytest.warns(gp.PipelineWarning):
-        orders = {"exact shuffle": records.shuffle(), "in sequence": records.shuffle(1)}
-        loaders = {
-            name: pipeline.decode(224, fit=gp.RandomResizedCrop()).batch(64).build()
-            for name, pipeline in orders.items()
-        }
+    orders = {"exact shuffle": records.shuffle(), "in sequence": records.shuffle(1)}
+    loaders = {
+        name: pipeline.decode(224, fit=gp.RandomResizedCrop()).batch(64).build()
+        for name, pipeline in orders.items()
+    }
     rates = race({name: loader.host_dataset for name, loader in loaders.items()})
     targets({"in sequence": (rates["exact shuffle"] / rates["in sequence"], 0.85)})
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import sys
 import warnings
 from types import FrameType, ModuleType
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 
 
 class DataError(Exception):
@@ -41,7 +42,7 @@ def warn(message: str) -> None:
     """Issue a `PipelineWarning` that points at the user's line, not ours."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame, level = frame.f_back, level + 1
     warnings.warn(printable(message), PipelineWarning, stacklevel=level)
 

@@ -45,6 +45,8 @@ class Explanation:
         if (decode := recipe.decode) is not None:
             height, width = decode.size
             shape = f"{height} × {width} × {decode.channels} {decode.dtype}"
+            shape += ", antialiased" * decode.antialias
+            shape += f", white at {decode.max_value:g}" if decode.max_value else ""
             yield (
                 "decode",
                 workers,
@@ -74,7 +76,9 @@ class Explanation:
         yield (
             "profile",
             "",
-            str(self.profile.path) if self.profile else "none; see `gpupipe autotune`",
+            str(self.profile.path)
+            if self.profile
+            else "none for this data at this size; `gp.autotune(pipeline)` makes one",
         )
 
     def _contents(self) -> str:

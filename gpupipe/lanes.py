@@ -27,6 +27,7 @@ def in_v1_graph() -> bool:
     return not tf.compat.v1.executing_eagerly_outside_functions()
 
 
+@tf.autograph.experimental.do_not_convert
 def eagerly(work: Callable[[], T]) -> T:
     """Run `work` now, even while a function or a TensorFlow 1 graph is being built."""
     if tf.executing_eagerly() and not tf.distribute.has_strategy():

@@ -18,6 +18,7 @@ from gpupipe.explain import Explanation
 from gpupipe.host import cache, mixing, probe, service
 from gpupipe.host.datasets import FOREVER, HostDatasets
 from gpupipe.host.feeder import Feeder
+from gpupipe.host.float_range import check_float_range
 from gpupipe.host.losses import Losses, Skipped
 from gpupipe.host.plan import Position
 from gpupipe.recipe import Recipe
@@ -52,7 +53,7 @@ class Loader(state.Checkpointed):
         plan = recipe.plan(seed)
         if plan.service is not None:
             service.check(plan)
-        probe.check_float_range(plan)
+        probe.warn_if_shards_may_overlap(plan)
         warn_if_numbered_differently(plan.source, plan.labels)
         self._profile = profile.find(recipe) if use_profile else None
         given = dict(recipe.options)
@@ -70,6 +71,9 @@ class Loader(state.Checkpointed):
             plan, self._store = lanes.eagerly(lambda: cache.cached(*request))
         self._plan, self._host = plan, HostDatasets(plan, self._lost)
         self._batch_spec = self._host.batch_spec(self._speed)
+        image = self._batch_spec.get("image") or self._uncached_plan.source.payload["image"]
+        if plan.maps or recipe.decode is None:
+            check_float_range(plan if plan.maps else self._uncached_plan, image.dtype)
         self._augmenter = self._new_augmenter(self._speed.engine, self._speed.device)
         self._prepare: Prepare = functools.partial(_on_device, self._augmenter, self._device)
 
@@ -202,6 +206,7 @@ class Loader(state.Checkpointed):
         other._plan = replace(self._plan, shard=(index, count))
         if other._plan.service is not None:
             service.check(other._plan)
+        probe.warn_if_shards_may_overlap(other._plan)
         other._host, other._waiting = HostDatasets(other._plan, self._lost), None
         other._position = other._next_start = Position(self._next_start.epoch)
         return other

@@ -76,6 +76,12 @@ def test_the_two_halves_make_the_whole():
     np.testing.assert_equal(halves, joined(loader.epoch(2)))
 
 
+def test_a_loader_still_iterates_after_a_step_has_traced_its_augmenter():
+    loader = SHUFFLED.batch(4).augment(gp.Normalize()).build()
+    tf.function(loader.augmenter).get_concrete_function(loader.host_dataset().element_spec)
+    assert sorted(order(loader)) == [*range(10)]
+
+
 def test_at_most_two_shapes_are_compiled():
     loader = SHUFFLED.batch(4).augment(gp.FlipLeftRight()).build()
     for _ in range(5):

@@ -13,7 +13,7 @@ from tests.pictures import encode, photo, write
 ROOT = Path(__file__).parents[1]
 # Each may import only from its own layer and those before it.
 LAYERS = [
-    "errors arguments storage machine lanes draws",
+    "errors arguments storage machine lanes tf1 draws",
     "transforms",
     "device",
     "sources",

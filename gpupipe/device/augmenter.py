@@ -141,7 +141,7 @@ class Augmenter:
     @functools.cached_property
     def _from_rows(self) -> Callable[[Batch], Batch]:
         """Gathering and augmenting as one call: for small images, Python is most of the time."""
-        return traced(self.__call__, compiled=False)
+        return traced(self.__call__)
 
     def __repr__(self) -> str:
         return f"Augmenter({', '.join(map(repr, self._stage.transforms))})"

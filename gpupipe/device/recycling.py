@@ -28,7 +28,7 @@ class Recycling:
         self._outputs: dict[tuple[Any, ...], tf.TensorSpec] = {}
         self._slots: collections.deque[tf.Variable] = collections.deque()
         self._lock = threading.Lock()
-        self._into = traced(_into, run, compiled=True)
+        self._into = traced(_into, run, jit_compile=True)
 
     def __call__(self, batch: Batch) -> Batch:
         # No gradient flows through a variable, and only float images can be asked for one.
@@ -37,7 +37,8 @@ class Recycling:
             return self._run(batch)
         spec = self._output(batch)
         with self._lock:
-            large = spec.shape.num_elements() * spec.dtype.size > _LARGE
+            # The size is unknown where a training step has traced the stage for any batch size.
+            large = (spec.shape.num_elements() or 0) * spec.dtype.size > _LARGE
             if large and (not self._slots or spec.shape == self._slots[0].shape):
                 if len(self._slots) < _SLOTS:
                     self._slots.append(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from gpupipe.device.augmenter import ROW
+from gpupipe.errors import printable
 from gpupipe.host import bridge
 from gpupipe.host.plan import Plan
 from gpupipe.sources.source import Sample
@@ -13,13 +15,19 @@ USED = "_used"
 END = -1
 
 
+def padding_values(plan: Plan) -> dict[str, int]:
+    """What padding rows hold, where that isn't 0. A device's cache ends with one such row."""
+    values = {"index": -1, "box_labels": -1, "mask": plan.stage.fill.mask_value}
+    return values if plan.device_rows is None else values | {ROW: plan.size or 0}
+
+
 def pad(plan: Plan, batch: Sample) -> Sample:
     """Fill a short batch with rows of weight 0."""
     count = tf.shape(batch["index"])[0]
     weight = batch.get("weight", tf.ones([count]))
     if weight.dtype == tf.string:
         raise ValueError('remainder="pad" needs the name "weight", but a text field has it.')
-    padding = {"index": -1, "box_labels": -1, "mask": plan.stage.fill.mask_value}
+    padding = padding_values(plan)
 
     def padded(name: str, value: tf.Tensor) -> tf.Tensor:
         rows = tf.zeros([plan.batch_size - count, *value.shape[1:]], value.dtype)
@@ -41,6 +49,20 @@ def empty(batches: tf.data.Dataset, used: int) -> Sample:
 
 def with_end(batches: tf.data.Dataset) -> tf.data.Dataset:
     return batches.concatenate(tf.data.Dataset.from_tensors(empty(batches, END)))
+
+
+def refusing_none(batches: tf.data.Dataset, step: tf.Tensor, where: str) -> tf.data.Dataset:
+    """Fail an epoch that has no batch. Repeating it would spin for ever."""
+
+    def is_batch(number: tf.Tensor, batch: Sample) -> tf.Tensor:
+        more = tf.not_equal(batch[USED], END)
+        why = f"{printable(where)}: too few samples are left for one batch. See loader.skipped."
+        with tf.control_dependencies(
+            [tf.raw_ops.Assert(condition=more | (number > 0), data=[why])]
+        ):
+            return tf.identity(more)
+
+    return with_end(batches).enumerate(step).filter(is_batch).map(lambda _, batch: batch)
 
 
 def fillers(plan: Plan, batches: tf.data.Dataset) -> tf.data.Dataset:

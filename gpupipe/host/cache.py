@@ -16,7 +16,7 @@ from gpupipe import machine
 from gpupipe.device import placement
 from gpupipe.device.store import DeviceStore
 from gpupipe.device.targets import TARGETS
-from gpupipe.host import disk_cache
+from gpupipe.host import batching, disk_cache
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.feeder import deliveries
 from gpupipe.host.losses import Losses
@@ -108,6 +108,10 @@ def cached(
     size = plan.source.size or int(indices[-1]) + 1
     if where == "device":
         framed = {name: arrays.pop(name) for name in ("image", *TARGETS) if name in arrays}
+        if plan.remainder == "pad":
+            for name, array in framed.items():
+                padding = np.full_like(array[:1], batching.padding_values(plan).get(name, 0))
+                framed[name] = np.concatenate([array, padding])
         store = DeviceStore(framed, placement.find_device(speed.device))
         device_rows = np.zeros(size, np.int64)
         device_rows[indices] = np.arange(len(indices))

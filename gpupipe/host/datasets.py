@@ -99,9 +99,11 @@ def _epochs(
         dataset = graph.batches(
             epoch, step * resumes, start * resumes, Knobs(*knobs), apart=apart, careful=careful
         )
-        return (
-            dataset.map(functools.partial(_unmarked, plan)) if plain else batching.with_end(dataset)
-        )
+        if not plain:
+            return batching.with_end(dataset)
+        if plan.skips or plan.size is None:
+            dataset = batching.refusing_none(dataset, step * resumes, plan.source.location)
+        return dataset.map(functools.partial(_unmarked, plan))
 
     with tf.device(HOST):
         return tf.data.Dataset.range(first, stop).flat_map(batches)

@@ -32,8 +32,9 @@ def deliveries(host: HostDatasets, start: Position, stop: int, speed: Speed) -> 
 
     A graph that can catch a decoder's error is slower, so it takes over only after the first one.
     """
-    # A service has no fixed order in which to take over.
-    for careful in (True,) if host.plan.service else (False, True):
+    # A service has no fixed order in which to take over, and a user's dataset may have none.
+    seekable = host.plan.service is None and host.plan.rows is not None
+    for careful in (False, True) if seekable else (True,):
         try:
             for batch in host.marked(start, stop, speed, careful):
                 used = int(batch.pop(USED))

@@ -30,6 +30,6 @@ def header(data: tf.Tensor) -> Header:
 
 def has_exif(data: tf.Tensor) -> tf.Tensor:
     """The chunk lies before or after the pixels, so only the ends of the file are searched."""
-    reach = 1 << 14
+    reach = 1 << 17
     ends = tf.strings.substr(data, [0, tf.maximum(tf.strings.length(data) - reach, 0)], [reach] * 2)
     return tf.size(tf.raw_ops.StringSplitV2(input=ends, sep="eXIf", maxsplit=1).values) > 2

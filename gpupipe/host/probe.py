@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe import lanes
+from gpupipe.errors import warn
 from gpupipe.host import fallback
 from gpupipe.host.codecs import read_file
 from gpupipe.host.plan import Plan
@@ -85,24 +86,14 @@ def count_stream(plan: Plan) -> int | None:
     return lanes.eagerly(count)
 
 
-def check_float_range(plan: Plan) -> None:
-    """Colour transforms clip to 0 to 1, which would silently ruin floats that run to 255."""
-    clipping = [
-        s.transform
-        for s in plan.stage.outline()
-        if getattr(s.transform, "_needs_unit_range", False)
-    ]
-    if (
-        plan.decode
-        or plan.maps
-        or not clipping
-        or not plan.source.payload["image"].dtype.is_floating
-    ):
+def warn_if_shards_may_overlap(plan: Plan) -> None:
+    if plan.shard[1] == 1 or not isinstance(plan.source, DatasetSource):
         return
-    for image in payloads(plan, "image"):
-        if image.min() < -0.01 or image.max() > 1.01:
-            raise ValueError(
-                f"{type(clipping[0]).__name__} needs pixels from 0 to 1, but these floats run from "
-                f"{image.min():g} to {image.max():g}. Scale them first, or say which value is "
-                "white with decode(size, max_value=...)."
-            )
+    stages = [plan.source.dataset()]
+    for stage in stages:
+        stages += stage._inputs()
+    if any("Shuffle" in type(stage).__name__ for stage in stages):
+        warn(
+            "The dataset shuffles itself, so shards overlap and miss samples unless every worker "
+            "gets the same order. Leave the shuffling to the pipeline's shuffle()."
+        )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import tensorflow as tf
 from gpupipe import lanes
 from gpupipe.device import placement
 from gpupipe.device.augmenter import ROW
+from gpupipe.device.tracing import traced
 from gpupipe.host import bridge
 from gpupipe.loader import Loader
 from gpupipe.training import keras_lanes
@@ -157,10 +157,7 @@ class Step:
 
 
 def _traced(function: Callable[..., Any], **options: Any) -> Any:
-    # TensorFlow counts traces by code object, and would take many models for one being retraced.
-    distinct: Any = functools.partial(function)
-    distinct.__name__ = function.__name__
-    return tf.function(distinct, autograph=keras_lanes.AUTOGRAPH, **options)
+    return traced(function, autograph=keras_lanes.AUTOGRAPH, **options)
 
 
 def _resized(entries: dict[str, Any], rows: int | None) -> dict[str, tf.TensorSpec]:

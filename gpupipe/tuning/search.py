@@ -76,7 +76,10 @@ class Search:
         """The baseline, unless something surely beats it. Then the cheapest of those that tie."""
         field = [t for t in self._finalists or self.trials if t.usable]
         if self.baseline.usable:
-            field = [t for t in field if self._beats(t, self.baseline, _SURE)] or [self.baseline]
+            # With one run, the noise is only assumed.
+            margins = {t: _SURE if len(t.rates) > 1 else 2 * _SURE for t in field}
+            field = [t for t in field if self._beats(t, self.baseline, margins[t])]
+            field = field or [self.baseline]
         if not field:
             return None
         fastest = max(field, key=lambda trial: trial.rate)

@@ -224,6 +224,10 @@ class Tuner:
             advice.page_cache_note(self._plan, self._timer.reads),
             advice.no_gpu_note(),
             "There was no time to compare candidates. Allow a longer budget." * cut_short,
+            "Timings here are noisy, so a small gain may need a longer budget to show."
+            * (self._search.noise > 0.1),
+            "No candidate could be repeated, so the noise is assumed. Allow a longer budget."
+            * (not cut_short and all(len(each.rates) < 2 for each in self._search.trials)),
         ]
 
     def _settings(self, speed: Speed) -> dict[str, Any]:

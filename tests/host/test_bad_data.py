@@ -66,8 +66,23 @@ def test_skipping_keeps_labels_with_their_images_and_lists_the_losses(tmp_path):
 
 def test_an_endless_loader_with_nothing_left_does_not_hang():
     pipeline = gp.from_arrays(np.full((3, 4, 4, 3), np.nan)).decode(4, on_error="skip")
+    loader = pipeline.repeat().batch(2).build()
     with pytest.raises(gp.DataError, match="3 were skipped"):
-        next(iter(pipeline.repeat().batch(2).build()))
+        next(iter(loader))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too few samples"):
+        next(iter(loader.host_dataset()))
+
+
+def test_a_dataset_that_shuffles_itself_loses_only_its_bad_sample():
+    files = [BAD["overwritten PNG"][0] if n == 7 else plain(n) for n in range(40)]
+    stream = tf.data.Dataset.from_tensor_slices((files, range(40))).shuffle(40, seed=1)
+    with pytest.warns(gp.PipelineWarning, match="Skipped 1 bad"):
+        batch = joined(gp.from_dataset(stream).decode(4, on_error="skip").batch(2).build())
+    assert sorted(batch["label"]) == [n for n in range(40) if n != 7]
+    with pytest.warns(gp.PipelineWarning, match="shuffles itself"):
+        gp.from_dataset(tf.data.Dataset.from_tensor_slices(np.eye(4)).shuffle(4)).shard(0, 2).batch(
+            2
+        ).build()
 
 
 @pytest.mark.parametrize("kind", ["arrays", "dataset"])

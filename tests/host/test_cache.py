@@ -49,6 +49,16 @@ def test_a_cache_changes_nothing_and_each_epoch_is_new(where, engine, tmp_path):
     assert ("image" in cached.host_dataset().element_spec) == (where != "device")
 
 
+def test_padding_rows_from_the_device_hold_no_sample():
+    boxes, labels = np.tile(np.float32([1, 1, 4, 4]), (10, 1, 1)), np.ones((10, 1), int)
+    pipeline = gp.from_arrays(IMAGES, boxes=boxes, box_labels=labels)
+    plain, cached = (
+        joined(p.batch(4, "pad").build()) for p in (pipeline, pipeline.cache("device"))
+    )
+    np.testing.assert_equal(cached, plain)
+    assert cached["box_labels"][-3:, 0].tolist() == [1, -1, -1]
+
+
 def test_embeddings_and_a_stream_of_unknown_size_can_live_on_the_device():
     table = np.random.default_rng(0).normal(size=(40, 7)).astype(np.float32)
     stream = tf.data.Dataset.from_tensor_slices((table, np.arange(40))).filter(lambda x, y: y >= 5)

@@ -127,6 +127,15 @@ def test_floats_need_their_white_named():
         floats.batch(2).augment(gp.Brightness(0.1)).build()
 
 
+def test_floats_from_map_that_run_to_255_are_caught():
+    pipeline = gp.from_arrays(photo(8, 8)[None])
+    resized = pipeline.map(lambda s: {"image": tf.image.resize(s["image"], (4, 4))}).batch(1)
+    with pytest.raises(ValueError, match="divide by 255"):
+        resized.augment(gp.Brightness(0.1)).build()
+    with pytest.warns(gp.PipelineWarning, match="Normalize's mean"):
+        resized.augment(gp.Normalize()).build()
+
+
 def test_pngsuite_gives_its_published_values(real_data, tmp_path):
     suite = real_data / "pngsuite"
     valid = [path for path in sorted((suite / "png").glob("*.png")) if path.name[0] != "x"]

@@ -1,0 +1,56 @@
+"""Catching float pixels that run to 255, which transforms would silently ruin."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from gpupipe import lanes
+from gpupipe.errors import DataError, warn
+from gpupipe.host import probe
+from gpupipe.host.datasets import HostDatasets
+from gpupipe.host.feeder import deliveries
+from gpupipe.host.plan import Plan, Position, Speed
+from gpupipe.transforms.output import Normalize
+
+_FIX = (
+    "Scale them first, keep them uint8, or say which value is white with "
+    "decode(size, max_value=...). After tf.image.resize in map, divide by 255."
+)
+
+
+def check_float_range(plan: Plan, dtype: tf.DType) -> None:
+    """`dtype` is that of the images which reach the device."""
+    transforms = [step.transform for step in plan.stage.outline()]
+    clipping = [each for each in transforms if getattr(each, "_needs_unit_range", False)]
+    normalizes = any(
+        isinstance(each, Normalize) and 0 < np.max(each.mean) <= 1 for each in transforms
+    )
+    if not dtype.is_floating or not (clipping or normalizes):
+        return
+    images = _mapped(plan) if plan.maps else probe.payloads(plan, "image")
+    low, high = (pick([0, *map(pick, images)]) for pick in (np.min, np.max))
+    found = f"pixels from 0 to 1, but these floats run from {low:g} to {high:g}. {_FIX}"
+    if clipping and (low < -0.01 or high > 1.01):
+        raise ValueError(f"{type(clipping[0]).__name__} needs {found}")
+    if high > 16:
+        warn(f"Normalize's mean is for {found}")
+
+
+def _mapped(plan: Plan) -> list[np.ndarray]:
+    """A few images as the user's functions return them."""
+    if plan.rows is None and lanes.in_v1_graph():
+        return []
+    few = replace(plan, shuffle=None, groups=(), shard=(0, 1), service=None)
+    few = replace(few, batch_size=4, remainder="keep")
+
+    def first() -> list[np.ndarray]:
+        with contextlib.suppress(DataError):  # the epoch will tell of it
+            batch, _ = next(deliveries(HostDatasets(few), Position(), 1, Speed(prefetch=0)))
+            return [] if batch is None else [batch["image"].numpy()]
+        return []
+
+    return lanes.eagerly(first)
