@@ -119,7 +119,7 @@ def _tint(mask: np.ndarray, fill: int) -> Image.Image:
     planes = np.nan_to_num(np.atleast_3d(mask).astype(np.float64))
     values = planes.max(axis=-1)
     if planes.shape[-1] > 1:  # a channel for each class
-        classes, strength = planes.argmax(axis=-1) + 1, values.clip(0, 1)
+        classes, strength = (planes.argmax(axis=-1) + 1).astype(float), values.clip(0, 1)
     elif (values % 1).any():  # a soft mask, or a depth map
         classes, strength = np.ones_like(values), np.abs(values) / max(np.abs(values).max(), 1)
     else:

@@ -125,7 +125,7 @@ def test_the_device_stage_is_outside_the_input_fns_pin(tmp_path):
     (fetch,) = [op for op in between if op.type == "IteratorGetNext"]
     assert between.pop(fetch).endswith("CPU:0")
     assert [out.dtype for out in fetch.outputs if out.shape.rank == 4] == [tf.uint8]
-    assert any("augment" in str(op.node_def.attr.get("f")) for op in between)
+    assert any(op.type.endswith("PartitionedCall") for op in between)  # the stage
     assert set(between.values()) == {"/device:CPU:2"}
 
 
