@@ -76,16 +76,6 @@ def attempt(work: Callable[[Any], Any], value: Any, otherwise: Any) -> Any:
     return tried.concatenate(tf.data.Dataset.from_tensors(otherwise)).take(1).get_single_element()
 
 
-def rarely(branch: Callable[[], Any]) -> Callable[[], Any]:
-    """A branch of a `cond` as one op. TensorFlow visits every op of a branch that it skips."""
-
-    def called() -> Any:
-        apart = tf.function(branch, autograph=False, experimental_attributes={"_noinline": True})
-        return apart.get_concrete_function()()
-
-    return called
-
-
 def blank(specs: Any) -> Any:
     """Zeros to match the specs, with nothing along the axes of unknown length."""
     return tf.nest.map_structure(lambda s: tf.zeros([n or 0 for n in s.shape], s.dtype), specs)
