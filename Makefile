@@ -2,7 +2,7 @@
 PYTHON ?= python3
 K80_PYTHON ?= >=3.10,<3.12
 UV := .venv-tools/bin/uv
-INSTALL := $(UV) pip install --quiet --python
+INSTALL := $(UV) pip install --quiet --compile-bytecode --python
 
 .PHONY: demo test lint test-current test-k80 bench bench-exported clean
 

@@ -32,12 +32,6 @@ if TYPE_CHECKING:
 Prepare = Callable[[Batch], Batch]
 
 
-class GraphAugmenter(Augmenter):
-    """An `Augmenter` that also works after `disable_v2_behavior()`."""
-
-    __call__ = plain_shapes()(Augmenter.__call__)
-
-
 class Loader(state.Checkpointed):
     """Batches of a pipeline, augmented and on the device. Made by `Pipeline.build`.
 
@@ -85,7 +79,7 @@ class Loader(state.Checkpointed):
     def _new_augmenter(self, engine: str, device: str | None) -> Augmenter:
         """An augmenter that has passed its trial run, on a batch like the real ones."""
         plan = self._plan
-        augmenter = GraphAugmenter._of(plan.stage, engine, device, plan.batch_size, self._store)
+        augmenter = Augmenter._of(plan.stage, engine, device, plan.batch_size, self._store)
         specs = {
             name: s for name, s in self._batch_spec.items() if name in (ROW, *plan.stage.inputs())
         }

@@ -18,6 +18,7 @@ from gpupipe.device.store import DeviceStore
 from gpupipe.device.targets import TargetRules
 from gpupipe.device.tracing import traced
 from gpupipe.draws import fold
+from gpupipe.tf1 import plain_shapes
 from gpupipe.transforms.base import Batch, Transform
 
 ROW = "cache_row"  # stands in a host batch for what a `DeviceStore` holds
@@ -97,6 +98,7 @@ class Augmenter:
         self._frames: set[arguments.Size] = set()
         self._draws = any(not step.is_fixed for step in stage.outline())
 
+    @plain_shapes()
     def __call__(self, batch: Mapping[str, Any], seed: int | tf.Tensor | None = None) -> Batch:
         """Augment a batch, and pass along the entries that no transform touches.
 

@@ -28,10 +28,10 @@ class Engine:
 
 def compile_stage(stage: Stage, engine: str, cpu: bool = False) -> Callable[[Batch], Batch]:
     fused = engine == "xla"
-    return traced(_run_stage, stage, fused, cpu, jit_compile=fused)
+    return traced(_augment, stage, fused, cpu, jit_compile=fused)
 
 
-def _run_stage(stage: Stage, fused: bool, cpu: bool, batch: Batch) -> Batch:
+def _augment(stage: Stage, fused: bool, cpu: bool, batch: Batch) -> Batch:
     return stage.run(batch, fused, cpu)
 
 

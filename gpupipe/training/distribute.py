@@ -50,7 +50,7 @@ def input_fn(
 
     @functools.cache
     def worker(index: int, count: int) -> tuple[Loader, tf.Variable]:
-        return _own_shard(whole, index, count), lanes.eagerly(_counter)
+        return for_worker(whole, index, count), lanes.eagerly(_counter)
 
     def host_batches(
         input_context: tf.distribute.InputContext | None = None,
@@ -93,7 +93,7 @@ def _loader_of(pipeline: Pipeline | Loader, seed: int | None) -> Loader:
     return loaders[seed]
 
 
-def _own_shard(loader: Loader, index: int, count: int) -> Loader:
+def for_worker(loader: Loader, index: int, count: int) -> Loader:
     given = loader._recipe.shard
     if count == 1 or given == (index, count):
         return loader

@@ -9,12 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from gpupipe.loader import GraphAugmenter, Loader
+from gpupipe.device.augmenter import Augmenter
+from gpupipe.loader import Loader
 from gpupipe.pipeline import Pipeline
 from gpupipe.recipe import Recipe, describe
 from gpupipe.tf1 import plain_shapes
 from gpupipe.training.distribute import TRAIN, feeding
-from gpupipe.training.layer import _fixed_part
+from gpupipe.training.layer import fixed_part
 from gpupipe.transforms.base import Batch
 
 _HOOKS = {"train": "training_hooks", "eval": "evaluation_hooks", "infer": "prediction_hooks"}
@@ -78,14 +79,14 @@ def wrap_model_fn(
 def _augment_foreign(recipe: Recipe, batch: Batch, mode: str) -> Batch:
     stage, seed = recipe.plan(0).stage, None
     if mode != TRAIN:
-        stage = replace(stage, transforms=_fixed_part(stage))
+        stage = replace(stage, transforms=fixed_part(stage))
     elif "key" not in batch:
         replica = tf.distribute.get_replica_context()
         seed = tf.compat.v1.train.get_global_step() * replica.num_replicas_in_sync
         seed += tf.cast(replica.replica_id_in_sync_group, tf.int64)
     # An exported model may be served by a runtime that has no XLA.
     engine = recipe.options.get("engine", "auto") if mode == TRAIN else "graph"
-    return GraphAugmenter._of(stage, engine, recipe.options.get("device"))(batch, seed)
+    return Augmenter._of(stage, engine, recipe.options.get("device"))(batch, seed)
 
 
 def _require_same_transforms(wrapped: Recipe, fed: Recipe) -> None:

@@ -53,7 +53,7 @@ class AugmentLayer(keras.layers.Layer):
             )
         self._stage = stage
         self._random = Augmenter._of(stage, "auto", None)
-        self._fixed = Augmenter._of(replace(stage, transforms=_fixed_part(stage)), "auto", None)
+        self._fixed = Augmenter._of(replace(stage, transforms=fixed_part(stage)), "auto", None)
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if training:
@@ -82,7 +82,7 @@ class AugmentLayer(keras.layers.Layer):
         return cls(*_decode(config.pop("transforms")), **config)
 
 
-def _fixed_part(stage: Stage) -> tuple[Transform, ...]:
+def fixed_part(stage: Stage) -> tuple[Transform, ...]:
     fixed: list[Transform] = []
     for step in stage.outline():
         each = step.transform

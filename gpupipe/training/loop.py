@@ -24,7 +24,7 @@ def own_shard(model: Model, loader: Loader) -> Loader:
     replicas = Replicas(model)
     shard = (replicas.worker, replicas.workers)
     made = _shards.get(loader, {})
-    own = made.get(shard) or distribute._own_shard(loader, *shard)
+    own = made.get(shard) or distribute.for_worker(loader, *shard)
     if own is not loader:
         _shards[loader] = made | {shard: own}
     return own
