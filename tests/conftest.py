@@ -7,6 +7,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import hypothesis
 import pytest
 import tensorflow as tf
+from hypothesis.internal.conjecture import providers
 
 # Several logical CPUs stand in for accelerators, so that placement and replicas can be tested.
 tf.config.set_logical_device_configuration(
@@ -16,6 +17,8 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
+# Hypothesis also draws the constants that it finds in our source, so any edit would reseed it.
+providers._get_local_constants = lambda: providers._local_constants
 
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
 

@@ -41,9 +41,10 @@ print(next(iter(pipeline.augment(gp.Rotate(15), gp.Normalize()).build()))["image
 
 
 def imported_parts(path):
+    public = ("__version__", *gp.__all__)
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom) and node.module == "gpupipe":
-            yield from (alias.name for alias in node.names if alias.name != "__version__")
+            yield from (alias.name for alias in node.names if alias.name not in public)
         elif isinstance(node, ast.ImportFrom) and (node.module or "").startswith("gpupipe."):
             yield node.module.split(".")[1]
 

@@ -149,5 +149,9 @@ def test_damage_never_loses_a_sample_silently(tmp_path_factory, pack, changes):
     folder = tmp_path_factory.mktemp("shards")
     (folder / "a.tar").write_bytes(tar_bytes(pairs([0])))
     (folder / "b.tar").write_bytes(damaged(pack(tar_bytes(pairs(range(1, 9)))), changes))
-    source = tar_source(folder)
-    assert len(read(source)) == 9 or source.defects
+    try:
+        source = tar_source(folder)
+    except DataError as error:  # the damage made it look like another format
+        assert error.path.endswith("b.tar")
+    else:
+        assert len(read(source)) == 9 or source.defects
