@@ -56,6 +56,7 @@ class AugmentLayer(keras.layers.Layer):
         self._fixed = Augmenter._of(replace(stage, transforms=fixed_part(stage)), "auto", None)
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        """Augment a batch of images when `training`, and otherwise run only the fixed steps."""
         if training:
             seed = tf.random.uniform([], 0, 2**62, tf.int64)
             if (replica := tf.distribute.get_replica_context()) is not None:
