@@ -29,7 +29,7 @@ def test_sharpness_leaves_images_with_no_inside_alone():
 @pytest.mark.parametrize("channels", [1, 3, 4])
 def test_noise_is_normal_and_white(channels):
     noise = change(np.full((2, 64, 64, channels), 0.5), gp.GaussianNoise(0.05)) - 0.5
-    assert stats.kstest(noise.ravel(), "norm", (0, 0.05)).pvalue > 0.01
+    assert stats.kstest(noise.ravel(), stats.norm(0, 0.05).cdf).pvalue > 0.01
     for axis in range(4 if channels > 1 else 3):
         assert abs(np.corrcoef(noise.ravel(), np.roll(noise, 1, axis).ravel())[0, 1]) < 0.04
 
