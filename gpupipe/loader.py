@@ -22,7 +22,7 @@ from gpupipe.host.float_range import check_float_range
 from gpupipe.host.losses import Losses, Skipped
 from gpupipe.host.plan import Position
 from gpupipe.recipe import Recipe
-from gpupipe.sources.labels import warn_if_numbered_differently
+from gpupipe.sources.numbering import warn_if_numbered_differently
 from gpupipe.tf1 import plain_shapes
 from gpupipe.transforms.base import Batch
 
@@ -73,7 +73,7 @@ class Loader(state.Checkpointed):
 
         self._position = self._next_start = Position()
         self._waiting: tuple[Feeder, Prepare] | None = None  # already running into the next epoch
-        self._losses_told = 0
+        self._losses_told = self._restores = 0
         self._tell_losses()
 
     def _new_augmenter(self, engine: str, device: str | None) -> Augmenter:
@@ -148,7 +148,7 @@ class Loader(state.Checkpointed):
         return state.encode(position, self._speed.shuffle_buffer, self._identity)
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        """Make the next `for` go on from a `state()`, with the rest of that epoch.
+        """Make a running `for`, or else the next, go on from a `state()` to that epoch's end.
 
         Raises `ValueError` if the data, the seed or the recipe has changed.
         """
@@ -189,7 +189,7 @@ class Loader(state.Checkpointed):
             warn(
                 f"A service has no fixed order to go on in, so epoch {position.epoch} starts over."
             )
-        self._waiting = None
+        self._waiting, self._restores = None, self._restores + 1
 
     def _sharded(self, index: int, count: int) -> Loader:
         """As if built with `shard(index, count)`, but sharing this loader's cache and engine."""
@@ -208,17 +208,21 @@ class Loader(state.Checkpointed):
     def _advance(self, prepare: Prepare) -> Iterator[Batch]:
         """The next epoch, or with `repeat()` all that follow, each batch passed to `prepare`."""
         _require_eager()
+        return self._run_from(self._begin_epoch(), prepare)
+
+    def _begin_epoch(self) -> Position:
         start = self._position = self._next_start
         self._next_start = Position(start.epoch + 1)
-        return self._run_from(start, prepare)
+        return start
 
-    def _run_from(self, start: Position, prepare: Prepare) -> Iterator[Batch]:
+    def _feeder(self, start: Position, prepare: Prepare) -> Feeder:
         waiting, self._waiting = self._waiting, None
         if waiting is not None and waiting[0].position == start and waiting[1] is prepare:
-            feeder = waiting[0]
-        else:
-            feeder = Feeder(self._host, start, FOREVER, self._speed, prepare)
-        del waiting
+            return waiting[0]
+        return Feeder(self._host, start, FOREVER, self._speed, prepare)
+
+    def _run_from(self, start: Position, prepare: Prepare) -> Iterator[Batch]:
+        feeder, restores = self._feeder(start, prepare), self._restores
         try:
             while (batch := feeder.next()) is not None or self._recipe.repeat:
                 self._position = feeder.position
@@ -227,6 +231,12 @@ class Loader(state.Checkpointed):
                 else:
                     self._next_start = Position(feeder.position.epoch + 1)
                     yield batch
+                    if self._restores != restores:
+                        feeder.close()
+                        feeder, restores = (
+                            self._feeder(self._begin_epoch(), prepare),
+                            self._restores,
+                        )
         except BaseException:
             feeder.close()
             raise

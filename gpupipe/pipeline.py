@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any, Literal, NoReturn, get_args
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
 import numpy as np
 
@@ -33,6 +33,14 @@ _MUST_PRECEDE = {
     "map": ("batch", "augment"),
 }
 _ONLY_ONCE = ("shuffle", "decode", "cache", "batch", "shard")
+_NOT_FOLDERS = ("", "ram", "cpu", "gpu", "disk", "memory", "device")
+_TF_DATA_HABITS = {
+    "prefetch": "It always prefetches, and options(prefetch=n) sets how far.",
+    "interleave": "It reads in parallel by itself, and options(read_threads=n) sets how widely.",
+    "with_options": "Its settings go in options(...).",
+    "take": "Use filter() or split(), or itertools.islice(pipeline.build(), n) for n batches.",
+    "skip": "Use filter() or split(), or loader.restore(state) to resume.",
+}
 
 
 class Pipeline:
@@ -62,6 +70,14 @@ class Pipeline:
 
     def __iter__(self) -> NoReturn:
         raise TypeError("A Pipeline is only a recipe. Iterate pipeline.build() instead.")
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            fix = _TF_DATA_HABITS.get(name, "")
+            if name[0] != "_" and hasattr(Loader, name):
+                fix = "The loader that build() returns has."
+            raise AttributeError(f"A Pipeline has no {name!r}. {fix}".strip(), name=name, obj=self)
 
     def __repr__(self) -> str:
         source = self._recipe.source
@@ -331,9 +347,6 @@ class Pipeline:
             seed: Any integer. With the epoch, it decides the order and every draw.
         """
         return Loader(self._recipe, arguments.whole_number("seed", seed, -(2**63)))
-
-
-_NOT_FOLDERS = ("", "ram", "cpu", "gpu", "disk", "memory", "device")
 
 
 def _require_function(call: str, fn: Any) -> None:

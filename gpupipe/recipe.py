@@ -155,9 +155,8 @@ class Recipe:
         return {name: describe(value) for name, value in parts.items()}
 
     def cache_key(self, plan: Plan) -> str:
-        rows = b"" if plan.rows is None else plan.rows.astype("<i8").tobytes()
         framing = (self.decode, plan.stage.rules, plan.stage.fill.mask_value)
-        return storage.digest(self.source.location, rows, describe(framing))
+        return storage.digest(self.source.location, plan.row_bytes, describe(framing))
 
 
 def describe(value: Any) -> str:

@@ -42,9 +42,8 @@ def resumable(plan: Plan, position: Position) -> Position:
 
 def identity(recipe: Recipe, plan: Plan) -> dict[str, str]:
     """A short digest of each thing that a position depends on."""
-    rows = b"" if plan.rows is None else plan.rows.astype("<i8").tobytes()
     parts = {
-        "data": storage.digest(plan.source.fingerprint(), rows),
+        "data": storage.digest(plan.source.fingerprint(), plan.row_bytes),
         "seed": str(plan.seed),
         "labels": plan.labels.mode if plan.labels else "",
         **recipe.meaning(),

@@ -41,3 +41,17 @@ def digest(*parts: str | bytes | memoryview) -> str:
         data = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
         total.update(hashlib.sha256(data).digest())
     return total.hexdigest()[:24]
+
+
+def writable(name: str, given: str | os.PathLike[str]) -> Path:
+    """Refuse a file that can't be written before the work, and not after it."""
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, but got {given!r}.")
+    path = Path(os.path.abspath(os.path.expanduser(given)))
+    if path.exists() and not path.is_file():
+        kind = "a folder" if path.is_dir() else "no ordinary file"
+        raise ValueError(f"{name} must be a file, but {path} is {kind}. Give a file's name.")
+    folder = next(parent for parent in path.parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ValueError(f"{name} can't be written: {folder} is not a folder that allows it.")
+    return path.resolve()

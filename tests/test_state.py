@@ -187,3 +187,16 @@ def test_a_state_of_version_1_still_gives_its_batches(kind, tmp_path):
         assert indices([batch]) == expected["index"]
         green = batch["image"].numpy()[:, 0, :, 1]
         np.testing.assert_array_equal(green[:, 0] > green[:, -1], expected["flipped"])
+
+
+def test_a_loop_goes_on_from_a_state_restored_inside_it():
+    loader = recipe(gp.from_arrays(np.zeros((12, SIZE, SIZE, 3), np.uint8))).build()
+    expected, seen = list(loader.epoch(0)), []
+    for batch in loader:
+        seen.append(batch)
+        if len(seen) == 1:
+            saved = loader.state()
+        elif len(seen) == 3:
+            loader.restore(saved)
+    assert_same(seen, expected[:3] + expected[1:])
+    assert_same(list(loader), list(loader.epoch(1)))

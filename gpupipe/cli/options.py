@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from gpupipe import storage
 
 _TARGETS = "A folder, a CSV, a shard pattern, a COCO or YOLO file, or file.py:name."
 
@@ -40,14 +41,5 @@ def positive(value: float | None) -> float | None:
     return value
 
 
-def writable(path: Path | None) -> Path | None:
-    """Refuse a file that can't be written before the work, and not after it."""
-    if path is None:
-        return None
-    path = Path(os.path.abspath(os.path.expanduser(path)))
-    if path.is_dir():
-        raise typer.BadParameter(f"{path} is a folder. Give a file's name.")
-    folder = next(parent for parent in path.parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise typer.BadParameter(f"{folder} is not a folder that can be written to.")
-    return path
+def writable(option: typer.CallbackParam, path: Path | None) -> Path | None:
+    return None if path is None else storage.writable(f"--{option.name}", path)

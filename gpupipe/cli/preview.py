@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from gpupipe import storage
 from gpupipe.cli import options
 from gpupipe.cli.output import Outcome, line, working
 from gpupipe.cli.targets import Layout, built, summary, training_pipeline
@@ -42,8 +43,6 @@ def preview(
     if out.suffix.lower() not in _FORMATS:
         raise ValueError(f"--out must end in {', '.join(_FORMATS)}, but got {out.name}.")
     pipeline, _ = training_pipeline(target, Layout(image, label, masks, root), size, batch)
-    from gpupipe import storage
-
     loader = built(pipeline, seed)
     with working("Drawing"):
         picture = loader.preview(samples, variations)

@@ -7,6 +7,8 @@ import tensorflow as tf
 from gpupipe.host.plan import Decode
 from gpupipe.transforms.color import luma
 
+OUT_OF_RANGE = "its values lie outside 0 to 1; say which is white with decode(max_value=...)"
+
 
 def convert(decode: Decode, pixels: tf.Tensor) -> tf.Tensor:
     """Scale so that white is the type's largest value. Alpha is kept only with 4 channels."""
@@ -38,5 +40,4 @@ def range_problem(decode: Decode, pixels: tf.Tensor) -> tf.Tensor:
     if not pixels.dtype.is_floating or decode.max_value is not None:
         return tf.constant("")
     outside = (tf.reduce_min(pixels) < 0) | (tf.reduce_max(pixels) > 1)
-    fix = "its values lie outside 0 to 1; say which is white with decode(max_value=...)"
-    return tf.where(outside, fix, "")
+    return tf.where(outside, OUT_OF_RANGE, "")

@@ -143,6 +143,11 @@ class Plan:
             return len(self.rows)
         return None if self.stream_filters else self.source.size
 
+    @property
+    def row_bytes(self) -> bytes:
+        """`rows` for a digest, the same on every machine."""
+        return b"" if self.rows is None else self.rows.astype("<i8").tobytes()
+
     def share(self, size: int) -> int:
         """How many of an epoch's `size` samples are this shard's."""
         index, count = self.shard

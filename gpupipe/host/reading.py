@@ -98,7 +98,7 @@ class Reader:
         problems = np.full(len(indices), b"", object)
         for name in self._floats:
             finite = np.isfinite(taken[name]).all(axis=tuple(range(1, taken[name].ndim)))
-            problems[~finite] = _not_finite(name).encode()
+            problems[~finite] = not_finite(name).encode()
         return [*values, problems]
 
     def read_files(self, sample: Sample, careful: bool) -> Sample:
@@ -136,7 +136,7 @@ class Reader:
             joined = {as_field(name): value for name, value in sample.items()} | ticket
             for name in floats:
                 finite = tf.reduce_all(tf.math.is_finite(sample[name]))
-                joined[PROBLEM] = tf.where(finite, joined.get(PROBLEM, ""), _not_finite(name))
+                joined[PROBLEM] = tf.where(finite, joined.get(PROBLEM, ""), not_finite(name))
             return joined
 
         stream = bridge.dataset(source.dataset())
@@ -184,5 +184,5 @@ def as_field(name: str) -> str:
     return f"{name}_field" if name == "key" else name
 
 
-def _not_finite(name: str) -> str:
+def not_finite(name: str) -> str:
     return f"its {name} contains NaN or infinity"

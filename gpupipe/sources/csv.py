@@ -16,21 +16,10 @@ from gpupipe.sources import listing
 from gpupipe.sources.files import ListedFiles, PathList
 from gpupipe.sources.labels import NUMBER, LabelColumn, class_names
 from gpupipe.sources.locate import locate
+from gpupipe.sources.source import BATCH_ENTRIES
 from gpupipe.sources.table import Table, read_table
 from gpupipe.sources.text import column_key
 
-# A patient's weight must not become the sample's weight in the loss.
-_RESERVED = {
-    "image",
-    "path",
-    "index",
-    "label",
-    "weight",
-    "mask",
-    "boxes",
-    "box_labels",
-    "keypoints",
-}
 _QUANTITIES = re.compile(
     r"(?<![a-z])(age|year|month|day|count|price|score|rating|weight|height|angle)s?(?![a-z])"
 )
@@ -79,7 +68,7 @@ def csv_source(
         if label_columns
         else None,
         fields={
-            f"csv_{key}" if key in _RESERVED else key: table.typed(key)
+            f"csv_{key}" if key in (*BATCH_ENTRIES, "path") else key: table.typed(key)
             for key in table.columns
             if key not in used
         },

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import tensorflow as tf
 
@@ -25,8 +25,6 @@ class _UserDataset(DatasetSource):
         return self.samples
 
     def labels(self, mode: LabelMode | None) -> Labels | None:
-        if mode is not None and mode not in get_args(LabelMode):
-            raise ValueError(f"The label mode must be one of {get_args(LabelMode)}; got {mode!r}.")
         spec = self.payload.get("label")
         if spec is None:
             return None

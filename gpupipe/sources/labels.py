@@ -9,13 +9,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
 from gpupipe import storage
-from gpupipe.errors import DataError, warn
-from gpupipe.sources.source import LabelMode, Labels, Source
+from gpupipe.errors import DataError
+from gpupipe.sources.source import LabelMode, Labels
 
 # The file or array that holds the labels, or a function that names the place of sample i's label.
 Where = str | Callable[[int], str]
@@ -103,8 +103,6 @@ class LabelColumn(abc.ABC):
 
     def resolve(self, mode: LabelMode | None) -> Labels:
         """The labels under `mode`. With None, the mode that the data leaves no doubt of."""
-        if mode is not None and mode not in get_args(LabelMode):
-            raise ValueError(f"The label mode must be one of {get_args(LabelMode)}; got {mode!r}.")
         return self._under(mode or self._default_mode())
 
     @abc.abstractmethod
@@ -348,31 +346,3 @@ def _doubt(names: tuple[str, ...]) -> str | None:
         if other != name and len(name) > 1:
             return f"The labels {other!r} and {name!r} look like one class: spell them alike."
     return None
-
-
-# The class lists built in this process, by what they number and where they came from.
-_built: dict[tuple[str, str], tuple[str, ...]] = {}
-
-
-def warn_if_numbered_differently(source: Source, labels: Labels | None) -> None:
-    """Warn if a source built earlier gives one of this source's classes another number."""
-    for kind, table in (("class", labels), ("box class", source.objects)):
-        if table is None or not table.classes:
-            continue
-        _built.pop((kind, source.location), None)
-        number = {name: i for i, name in enumerate(table.classes)}
-        clashes = (
-            (location, name, i)
-            for (other_kind, location), classes in reversed(list(_built.items()))
-            if other_kind == kind
-            for i, name in enumerate(classes)
-            if number.get(name, i) != i
-        )
-        clash = next(clashes, None)
-        _built[kind, source.location] = table.classes
-        if clash:
-            location, name, theirs = clash
-            warn(
-                f"The {kind} {name!r} is number {number[name]} in {source.location} but number "
-                f"{theirs} in {location}. If one model sees both, give both the same classes=[...]."
-            )

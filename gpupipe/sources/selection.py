@@ -33,8 +33,6 @@ def filter_rows(
     source: Source, labels: Labels | None, rows: np.ndarray, fn: Callable[[dict[str, Any]], Any]
 ) -> np.ndarray:
     """The rows for which `fn` is true of the sample's fields, index, path and label."""
-    if not callable(fn):
-        raise TypeError(f"filter needs a function of a sample's fields; got {fn!r}.")
     values = _label_values(labels, "filter")
     path = source.files["image"].__getitem__ if isinstance(source, ListedFiles) else source.name
     keep = np.zeros(len(rows), bool)

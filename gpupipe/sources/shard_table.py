@@ -12,10 +12,9 @@ import numpy as np
 from gpupipe.errors import DataError, warn
 from gpupipe.sources.labels import LabelColumn
 from gpupipe.sources.shard_index import ShardIndex
-from gpupipe.sources.source import Objects
+from gpupipe.sources.source import BATCH_ENTRIES, Objects
 
 _CLASS_KEY = re.compile(r"label|class|cls|categor", re.IGNORECASE)
-_BATCH_KEYS = ("image", "index", "label", "mask", "boxes", "box_labels", "keypoints", "weight")
 
 
 def join_labels(
@@ -73,7 +72,7 @@ def join_fields(indexes: list[ShardIndex], defects: dict[int, str]) -> dict[str,
             column = np.array(values, np.float64)
         else:
             column = np.array([value or 0 for value in values], np.int64)
-        fields[f"stored_{key}" if key in _BATCH_KEYS else key] = column
+        fields[f"stored_{key}" if key in BATCH_ENTRIES else key] = column
     return fields
 
 

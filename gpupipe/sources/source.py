@@ -17,6 +17,8 @@ import tensorflow as tf
 
 LabelMode = Literal["int", "one_hot", "multi_hot", "float"]
 Sample = dict[str, tf.Tensor]
+# A stored column of such a name is renamed: a patient's weight must not weigh on the loss.
+BATCH_ENTRIES = ("image", "index", "label", "mask", "boxes", "box_labels", "keypoints", "weight")
 
 
 @dataclass(frozen=True, eq=False)

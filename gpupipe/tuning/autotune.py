@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from gpupipe import arguments, machine, profile, storage
@@ -69,7 +68,7 @@ def tune(
 ) -> TuneResult:
     """`autotune`. A `bare` profile is for the data, and progress runs from 0 to 1."""
     _check(pipeline, model, budget, step_ms)
-    page = None if report is None else _writable(report)
+    page = None if report is None else storage.writable("report", report)
     recipe = pipeline._recipe
     if ram_budget is not None:
         limit = machine.parse_bytes("ram_budget", ram_budget)
@@ -110,20 +109,3 @@ def _check(pipeline: Any, model: Any, budget: Any, step_ms: Any) -> None:
         if step_ms is not None:
             raise ValueError("step_ms stands in for a model. Give one or the other, not both.")
         check_model(model)
-
-
-def _writable(report: str | os.PathLike[str]) -> Path:
-    """Checked first, so that a slip doesn't cost a whole run."""
-    if not isinstance(report, str | os.PathLike):
-        raise TypeError(f'report must be a path such as "tuning.html", but got {report!r}.')
-    path = Path(report).expanduser().resolve()
-    folder = next(parent for parent in (*path.parents, path) if parent.exists())
-    if (
-        (path.exists() and not path.is_file())
-        or not folder.is_dir()
-        or not os.access(folder, os.W_OK)
-    ):
-        raise ValueError(
-            f"report must be a file that can be written, but got {os.fspath(report)!r}."
-        )
-    return path

@@ -17,7 +17,9 @@ from gpupipe import machine
 from gpupipe.host import fallback
 from gpupipe.host.codecs import read_file
 from gpupipe.host.fallback import ImageInfo, UnreadableImage
+from gpupipe.host.pixels import OUT_OF_RANGE
 from gpupipe.host.plan import MAX_PIXELS
+from gpupipe.host.reading import not_finite
 from gpupipe.recipe import Recipe
 from gpupipe.sources import listing
 from gpupipe.sources.source import DatasetSource, FileSource, Labels, RandomAccess, ShardedSource
@@ -166,7 +168,7 @@ def _inspect(recipe: Recipe, row: int, read: Read) -> _Finding:
     try:
         for entry, spec in source.payload.items():
             if spec.dtype.is_floating and not np.isfinite(read(entry)).all():
-                raise UnreadableImage(f"its {entry} contains NaN or infinity")
+                raise UnreadableImage(not_finite(entry))
         image = read("image")
         encoded = isinstance(image, bytes)
         info, frame = _describe_file(recipe, image) if encoded else _describe_array(recipe, image)
@@ -199,9 +201,7 @@ def _describe_file(recipe: Recipe, data: bytes) -> tuple[ImageInfo, tuple[int, i
 def _describe_array(recipe: Recipe, image: np.ndarray) -> tuple[ImageInfo, tuple[int, int]]:
     scaled = recipe.decode is not None and recipe.decode.max_value is None
     if scaled and image.dtype.kind == "f" and not 0 <= image.min() <= image.max() <= 1:
-        raise UnreadableImage(
-            "its values lie outside 0 to 1; say which is white with decode(max_value=...)"
-        )
+        raise UnreadableImage(OUT_OF_RANGE)
     height, width, channels = (*image.shape, 1, 1)[:3]
     info = ImageInfo(f"{image.dtype} array", height, width, channels, 8 * image.itemsize)
     return info, (height, width)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from gpupipe.errors import DataError, PipelineWarning
-from gpupipe.sources import labels as labels_module
+from gpupipe.sources import numbering
 from gpupipe.sources.folder import folder_source
-from gpupipe.sources.labels import LabelColumn, warn_if_numbered_differently
+from gpupipe.sources.labels import LabelColumn
 from tests.sources.scratch_files import images, no_stray_warnings
 
 pytestmark = no_stray_warnings
@@ -131,13 +131,13 @@ def test_the_digest_follows_values_and_names():
 
 
 def test_sources_that_number_a_class_differently_are_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(labels_module, "_built", {})
+    monkeypatch.setattr(numbering, "_built", {})
     images(tmp_path, "t/ant/1.jpg", "t/bee/1.jpg", "t/cat/1.jpg", "v/ant/1.jpg", "v/cat/1.jpg")
     images(tmp_path, "other/x/1.jpg")
 
     def build(name, classes=None):
         source = folder_source(tmp_path / name, classes)
-        warn_if_numbered_differently(source, source.labels(None))
+        numbering.warn_if_numbered_differently(source, source.labels(None))
 
     build("t")
     build("other")

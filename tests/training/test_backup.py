@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from numpy.testing import assert_equal
 
@@ -86,3 +88,14 @@ def test_a_changed_pipeline_is_refused_until_the_position_is_deleted(built, tmp_
         record(other, epochs=2, callbacks=[backup(tmp_path)])
     (tmp_path / "gpupipe-0.json").unlink()
     assert_equal(record(other, epochs=2, callbacks=[backup(tmp_path)]), iterate(other, 1))
+
+
+def test_a_position_of_version_1_is_read(built, tmp_path):
+    crash(tiny.rewind(*built), tmp_path, 4, epochs=2)
+    file = tmp_path / "gpupipe-0.json"
+    mark = json.loads(file.read_text())["entries"][-1]["mark"]  # Keras's own, which differs by lane
+    loader = tiny.rewind(*built)
+    position = loader.state() | {"epoch": 1, "step": 2, "sample": 10}
+    entry = {"mark": mark, "epoch": 1, "step": 2, "loader": position}
+    file.write_text(json.dumps({"format": "gpupipe-fit-backup", "version": 1, "entries": [entry]}))
+    assert_equal(record(loader, epochs=2, callbacks=[backup(tmp_path)]), iterate(loader, 1)[2:])
