@@ -233,10 +233,8 @@ class Loader(state.Checkpointed):
                     yield batch
                     if self._restores != restores:
                         feeder.close()
-                        feeder, restores = (
-                            self._feeder(self._begin_epoch(), prepare),
-                            self._restores,
-                        )
+                        feeder = self._feeder(self._begin_epoch(), prepare)
+                        restores = self._restores
         except BaseException:
             feeder.close()
             raise

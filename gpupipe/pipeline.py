@@ -197,7 +197,7 @@ class Pipeline:
             dtype: `"uint8"` or `"uint16"`: what crosses to the device.
             fit: `"stretch"`, `"crop"` (the middle), `"pad"` (with black), or a
                 `RandomResizedCrop`, which is cut inside the JPEG decoder.
-            antialias: Filter every reduction as Pillow does, not only those beyond a factor of 2.
+            antialias: Filter every reduction as Pillow does. Slower; neither way skips pixels.
             max_value: The stored value that counts as white, such as 4095 for 12-bit scans.
             on_error: `"raise"` a `DataError` for a bad sample, or `"skip"` and count it.
             max_pixels: Larger images are refused by their header.

@@ -24,6 +24,7 @@ def stream():
         (lambda: list(ARRAYS.batch(2)), TypeError, r"build\(\)"),
         (lambda: ARRAYS.prefetch(2), AttributeError, r"options\(prefetch=n\)"),
         (lambda: ARRAYS.explain(), AttributeError, r"build\(\) returns"),
+        (lambda: ARRAYS.labels("onehot"), ValueError, "one_hot"),
         (lambda: ARRAYS.batch(0), ValueError, "at least 1"),
         (lambda: ARRAYS.batch(64, "drop").build(), ValueError, "leaves no batch"),
         (lambda: ARRAYS.batch(2).augment(gp.RandomCrop(9)).build(), ValueError, "9 × 9.*8 × 8"),

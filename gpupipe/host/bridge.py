@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from gpupipe import lanes
 from gpupipe.device.placement import HOST
+from gpupipe.device.tracing import traced
 
 
 def constant(values: np.ndarray | tf.Tensor) -> tf.Tensor:
@@ -74,6 +75,15 @@ def attempt(work: Callable[[Any], Any], value: Any, otherwise: Any) -> Any:
     """
     tried = tf.data.Dataset.from_tensors(value).map(work).ignore_errors()
     return tried.concatenate(tf.data.Dataset.from_tensors(otherwise)).take(1).get_single_element()
+
+
+def out_of_line(branch: Callable[[], Any]) -> Callable[[], Any]:
+    """A branch of `tf.cond` that costs nothing until it is taken.
+
+    Inline, the executor visits each op of an untaken branch for every sample, and every new
+    iterator optimises them first.
+    """
+    return lambda: traced(branch, experimental_attributes={"_noinline": True})()
 
 
 def blank(specs: Any) -> Any:

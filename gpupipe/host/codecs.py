@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from gpupipe.host import bridge, fallback, fitting, jpeg, png
 from gpupipe.host.fitting import Cut
+from gpupipe.host.integrity import JPEG_MAGIC
 from gpupipe.host.pixels import convert
 from gpupipe.host.plan import Plan
 from gpupipe.sources.source import FileSource
 
-_JPEG_SIGNATURE = b"\xff\xd8\xff"
 # With antialiasing, Pillow finds a first reduction harmless while it leaves this factor.
 _REDUCING_GAP = 3.0
 _NEEDS_PYTHON = (
@@ -42,8 +42,9 @@ class Codecs:
         self, data: tf.Tensor, index: tf.Tensor, tries: tf.Tensor | None, careful: bool
     ) -> tuple[Cut, tf.Tensor]:
         def in_graph(data: tf.Tensor) -> Cut:
-            is_jpeg = tf.equal(tf.strings.substr(data, 0, 3), _JPEG_SIGNATURE)
-            return tf.cond(is_jpeg, lambda: self._jpeg(data, tries), lambda: self._png(data, tries))
+            is_jpeg = tf.equal(tf.strings.substr(data, 0, 3), JPEG_MAGIC)
+            as_png = bridge.out_of_line(lambda: self._png(data, tries))
+            return tf.cond(is_jpeg, lambda: self._jpeg(data, tries), as_png)
 
         def in_python() -> tuple[Cut, tf.Tensor]:
             pixels = tf.TensorSpec([None, None, self._decode.channels], self._decode.dtype)
@@ -52,7 +53,9 @@ class Codecs:
             return fitting.cut_from(self._decode, decoded[0], decoded[1], tries), problem
 
         cut = bridge.attempt(in_graph, data, self._declined()) if careful else in_graph(data)
-        return tf.cond(cut.orientation > 0, lambda: (cut, tf.constant("")), in_python)
+        return tf.cond(
+            cut.orientation > 0, lambda: (cut, tf.constant("")), bridge.out_of_line(in_python)
+        )
 
     def mask(self, data: tf.Tensor, index: tf.Tensor, careful: bool) -> tuple[tf.Tensor, tf.Tensor]:
         """`[height, width, 1]`."""
@@ -86,10 +89,11 @@ class Codecs:
         return Cut(pixels, tf.ones([2]), tf.ones([2]), tf.ones([2]), tf.constant(0))
 
     def _jpeg(self, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
-        decode, codes = self._decode, jpeg.markers(data)
+        decode = self._decode
+        orientation, shape = jpeg.inspect(data)
+        frame = shape[:2]
 
-        def window(frame: tf.Tensor) -> Cut:
-            orientation = jpeg.orientation(data, codes)
+        def window() -> Cut:
             corner, extent = fitting.window(decode, frame, orientation, tries)
             least = fitting.stored_size(decode, frame, orientation)
             if decode.antialias:
@@ -99,15 +103,10 @@ class Codecs:
             )
             return Cut(convert(decode, pixels), frame, corner, extent, orientation)
 
-        def whole() -> Cut:
-            shape = tf.cast(tf.image.extract_jpeg_shape(data), tf.float32)
-            frame = shape[:2]
-            possible = tf.reduce_prod(frame) <= decode.max_pixels
-            if decode.channels == 1:
-                possible &= shape[2] < 4  # TensorFlow can't make CMYK grey
-            return tf.cond(possible, lambda: window(frame), self._declined)
-
-        return tf.cond(jpeg.is_whole(data, codes), whole, self._declined)
+        possible = (orientation > 0) & (tf.reduce_prod(frame) <= decode.max_pixels)
+        if decode.channels == 1:
+            possible &= shape[2] < 4  # TensorFlow can't make CMYK grey
+        return tf.cond(possible, window, self._declined)
 
     def _png(self, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
         decode, header = self._decode, png.header(data)

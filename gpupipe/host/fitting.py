@@ -11,10 +11,13 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from gpupipe.host.bridge import out_of_line
 from gpupipe.host.plan import Decode
+from gpupipe.transforms.crops import RandomResizedCrop
 
 # What brings each EXIF orientation upright: transpose, then mirror y, then mirror x.
 _TURNS = np.array([[n > 4, n in (3, 4, 7, 8), n in (2, 3, 6, 7)] for n in range(9)])
+_AXES = np.where(_TURNS[:, :1], [1, 0], [0, 1])
 
 
 class Cut(NamedTuple):
@@ -29,7 +32,25 @@ class Cut(NamedTuple):
 
 def _swap(pair: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     """A size between the stored and the upright frame, either way."""
-    return tf.where(orientation > 4, tf.reverse(pair, [0]), pair)
+    return tf.gather(pair, tf.gather(_AXES, orientation))
+
+
+def _wanted_size(decode: Decode, orientation: tf.Tensor) -> tf.Tensor:
+    size = tf.constant(decode.size, tf.float32)
+    return size if decode.size[0] == decode.size[1] else _swap(size, orientation)
+
+
+def _random_window(
+    crop: RandomResizedCrop, tries: tf.Tensor, frame: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The crop's own `_window`, in half as many ops for the one image that has a try which fits."""
+    shapes, fits, place = crop._fitting(tries, frame)
+
+    def first() -> tuple[tf.Tensor, tf.Tensor]:
+        extent = tf.gather(shapes, tf.argmax(fits))
+        return crop._corner(tf.squeeze(place, 0), frame - extent), extent
+
+    return tf.cond(tf.reduce_any(fits), first, out_of_line(lambda: crop._window(tries, frame)))
 
 
 def window(
@@ -37,18 +58,18 @@ def window(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The corner and extent to keep."""
     if decode.crop:
-        corner, extent = decode.crop._window(tries, _swap(frame, orientation))
+        corner, extent = _random_window(decode.crop, tries, _swap(frame, orientation))
         return _swap(corner, orientation), _swap(extent, orientation)
     if decode.fit != "crop":
         return tf.zeros([2]), frame
-    size = _swap(tf.constant(decode.size, tf.float32), orientation)
+    size = _wanted_size(decode, orientation)
     extent = tf.clip_by_value(tf.round(size * tf.reduce_min(frame / size)), 1.0, frame)
     return tf.floor((frame - extent) / 2), extent
 
 
 def stored_size(decode: Decode, frame: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     """What the window is resized to, before it is turned and padded."""
-    size = _swap(tf.constant(decode.size, tf.float32), orientation)
+    size = _wanted_size(decode, orientation)
     if decode.fit != "pad":
         return size
     return tf.clip_by_value(tf.round(frame * tf.reduce_min(size / frame)), 1.0, size)
@@ -77,18 +98,32 @@ def _resize(pixels: tf.Tensor, size: tf.Tensor, antialias: bool) -> tf.Tensor:
     def rounded(values: tf.Tensor) -> tf.Tensor:
         return tf.cast(tf.squeeze(values, 0) + 0.5, pixels.dtype)
 
-    def sampled() -> tf.Tensor:
-        return rounded(tf.raw_ops.ResizeBilinear(images=batch, size=size, half_pixel_centers=True))
+    def sampled(images: tf.Tensor, to: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.ResizeBilinear(images=images, size=to, half_pixel_centers=True)
+
+    def in_two_steps() -> tf.Tensor:
+        middle = tf.where(shape > 2 * size, 2 * size, size)
+        return rounded(sampled(sampled(batch, middle), size))
 
     def filtered() -> tf.Tensor:
-        return rounded(tf.image.resize(batch, size, antialias=True))
+        scale = tf.cast(size, tf.float32) / tf.cast(shape, tf.float32)
+        return rounded(
+            tf.raw_ops.ScaleAndTranslate(
+                images=batch, size=size, scale=scale, translation=[0.0, 0.0], kernel_type="triangle"
+            )
+        )
+
+    def shrunk() -> tf.Tensor:
+        if antialias:
+            return filtered()
+        # Ending in an exact halving averages much as the filter does, in a third of its time.
+        return tf.cond(tf.reduce_any(shape > 4 * size), filtered, in_two_steps)
 
     # Beyond a factor of 2, plain bilinear sampling would leave pixels unread.
-    needs_filter = tf.reduce_any(shape > (size if antialias else 2 * size))
-    way = tf.cast(tf.reduce_any(tf.not_equal(shape, size)), tf.int32) + tf.cast(
-        needs_filter, tf.int32
-    )
-    return tf.switch_case(way, [lambda: pixels, sampled, filtered])
+    too_large = tf.cast(shape > (size if antialias else size + size), tf.int32)
+    way = tf.reduce_max(tf.cast(tf.not_equal(shape, size), tf.int32) + too_large)
+    ways = [lambda: pixels, lambda: rounded(sampled(batch, size)), out_of_line(shrunk)]
+    return tf.switch_case(way, ways)
 
 
 def upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
@@ -97,7 +132,7 @@ def upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
         axes = tf.where(turn[0], [1, 0, 2], [0, 1, 2])
         return tf.reverse(tf.transpose(pixels, axes), tf.where(turn[1:])[:, 0])
 
-    result = tf.cond(orientation > 1, turned, lambda: pixels)
+    result = tf.cond(orientation > 1, out_of_line(turned), lambda: pixels)
     result.set_shape([None, None, pixels.shape[2]])
     return result
 

@@ -7,8 +7,10 @@ import functools
 import numpy as np
 import tensorflow as tf
 
+from gpupipe.host.bridge import out_of_line
+
 _START_OF_SCAN, _END_OF_IMAGE, _EXIF = 0xDA, 0xD9, 0xE1
-_REDUCTIONS = (1, 2, 4, 8)
+_REDUCTIONS = (2, 4, 8)
 _ORIENTATION_TAG = 0x0112
 
 # In scan data, FF is followed by 00 or by a restart marker. Anything else ends the scan.
@@ -21,21 +23,35 @@ def _bytes(data: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.io.decode_raw(data, tf.uint8), tf.int32)
 
 
-def markers(data: tf.Tensor) -> tf.Tensor:
+def _markers(data: tf.Tensor) -> tf.Tensor:
     """The code after each FF, but for stuffing and restarts. The split is a fast `memchr`."""
     pieces = tf.raw_ops.StringSplit(input=tf.reshape(data, [1]), delimiter=b"\xff").values
     codes = tf.cast(tf.io.decode_raw(pieces, tf.uint8, fixed_length=1), tf.int32)
     return tf.gather_nd(codes, tf.where(tf.gather(_ENDS_SCAN, codes)))
 
 
-def is_whole(data: tf.Tensor, codes: tf.Tensor) -> tf.Tensor:
-    """Whether the last scan runs unbroken to the end marker.
+def inspect(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The EXIF orientation, from 1 to 8, and the float32 height, width and channels.
 
-    The decoder never looks below its window, so without this a truncated or overwritten file
-    would fail only for some crops.
+    The orientation is 0 unless the last scan runs unbroken to the end marker. The decoder never
+    looks below its window, so a truncated or overwritten file would fail only for some crops.
     """
+    codes = _markers(data)
     ends_well = tf.reduce_all(tf.equal(codes[-2:], [_START_OF_SCAN, _END_OF_IMAGE]))
-    return tf.cond(ends_well, lambda: ends_well, lambda: _is_whole_before_trailer(data))
+    has_exif = tf.reduce_any(tf.equal(codes, _EXIF))
+
+    def shape() -> tf.Tensor:
+        return tf.cast(tf.image.extract_jpeg_shape(data), tf.float32)
+
+    def closely() -> tuple[tf.Tensor, tf.Tensor]:
+        before_trailer = out_of_line(lambda: _is_whole_before_trailer(data))
+        return tf.cond(
+            tf.cond(ends_well, lambda: ends_well, before_trailer),
+            lambda: (_exif_orientation(data), shape()),
+            lambda: (tf.constant(0), tf.zeros([3])),
+        )
+
+    return tf.cond(ends_well & ~has_exif, lambda: (tf.constant(1), shape()), out_of_line(closely))
 
 
 def _is_whole_before_trailer(data: tf.Tensor) -> tf.Tensor:
@@ -52,15 +68,9 @@ def _is_whole_before_trailer(data: tf.Tensor) -> tf.Tensor:
     (scan,) = tf.while_loop(
         before_scan, lambda at: [at + 2 + header(at)[2] * 256 + header(at)[3]], [2]
     )
-    codes = markers(tf.strings.substr(padded, tf.minimum(scan, length), -1))
+    codes = _markers(tf.strings.substr(padded, tf.minimum(scan, length), -1))
     others = tf.boolean_mask(codes, ~tf.gather(_BETWEEN_SCANS, codes))
     return tf.equal(header(scan)[0], 0xFF) & tf.equal(tf.reduce_sum(others[:1]), _END_OF_IMAGE)
-
-
-def orientation(data: tf.Tensor, codes: tf.Tensor) -> tf.Tensor:
-    """The EXIF orientation, from 1 to 8."""
-    has_exif = tf.reduce_any(tf.equal(codes, _EXIF))
-    return tf.cond(has_exif, lambda: _exif_orientation(data), lambda: tf.constant(1))
 
 
 def _exif_orientation(data: tf.Tensor) -> tf.Tensor:
@@ -96,25 +106,26 @@ def decode_window(
     Also gives the corner and extent that were really cut, which lie on the reduced grid.
     """
 
-    def cut(reduction: int) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        start, size = corner, extent
-        if reduction > 1:
-            size = tf.round(extent / reduction)
-            start = tf.minimum(tf.round(corner / reduction), tf.math.ceil(frame / reduction) - size)
+    def cut(start: tf.Tensor, size: tf.Tensor, reduction: int) -> tf.Tensor:
         pixels = tf.raw_ops.DecodeAndCropJpeg(
             contents=data,
             crop_window=tf.cast(tf.concat([start, size], 0), tf.int32),
             channels=channels,
             ratio=reduction,
-            dct_method="INTEGER_ACCURATE",  # Pillow's, and no slower
+            dct_method="INTEGER_ACCURATE",  # as Pillow decodes
         )
         pixels.set_shape([None, None, channels])
-        return (
-            (pixels, start * reduction, size * reduction)
-            if reduction > 1
-            else (pixels, start, size)
-        )
+        return pixels
 
-    allowed = tf.reduce_min(extent / least) >= [float(r) for r in _REDUCTIONS[1:]]
-    branches = [functools.partial(cut, reduction) for reduction in _REDUCTIONS]
-    return tf.switch_case(tf.reduce_sum(tf.cast(allowed, tf.int32)), branches)
+    def reduced() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        way = tf.reduce_sum(tf.cast(spare >= np.float32(_REDUCTIONS[1:]), tf.int32))
+        reduction = tf.gather(np.float32(_REDUCTIONS), way)
+        size = tf.round(extent / reduction)
+        start = tf.minimum(tf.round(corner / reduction), tf.math.ceil(frame / reduction) - size)
+        pixels = tf.switch_case(way, [functools.partial(cut, start, size, r) for r in _REDUCTIONS])
+        return pixels, start * reduction, size * reduction
+
+    spare = tf.reduce_min(extent / least)
+    return tf.cond(
+        spare < 2, lambda: (cut(corner, extent, 1), corner, extent), out_of_line(reduced)
+    )

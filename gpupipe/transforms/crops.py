@@ -134,25 +134,34 @@ class RandomResizedCrop(_Reframe):
         """All that is random, before any image's size is known: `[batch, tries + 1, 2]`.
 
         A try is a height and a width, over the root of the image's area. The last row is the
-        window's place, or negative for the whole image.
+        window's place. All are negative for the whole image.
         """
         area = draws.uniform(*self.scale, shape=[_TRIES, 1])
         narrowest, widest = map(math.log, self.ratio)
         log_ratio = draws.uniform(narrowest, widest, shape=[_TRIES, 1])
         place = draws.uniform(shape=[1, 2])
-        if (chosen := self._chosen(draws)) is not None:
-            place = tf.where(chosen[:, None, None], place, -1.0)
-        return tf.concat([tf.sqrt(area) * tf.exp(log_ratio * [-0.5, 0.5]), place], 1)
+        tries = tf.concat([tf.sqrt(area) * tf.exp(log_ratio * [-0.5, 0.5]), place], 1)
+        chosen = self._chosen(draws)
+        return tries if chosen is None else tf.where(chosen[:, None, None], tries, -1.0)
+
+    @staticmethod
+    def _fitting(tries: tf.Tensor, frame: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """The tries in pixels, whether each fits the frame, and the window's place."""
+        shapes, place = tf.split(tries, [_TRIES, 1], axis=-2)
+        shapes = tf.floor(shapes * tf.sqrt(tf.reduce_prod(frame)) + 0.5)
+        return shapes, tf.reduce_all((shapes > 0) & (shapes <= frame), axis=-1), place
+
+    @staticmethod
+    def _corner(place: tf.Tensor, slack: tf.Tensor) -> tf.Tensor:
+        return tf.minimum(tf.floor(place * (slack + 1)), slack)
 
     def _window(self, tries: tf.Tensor, frame: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The first try that fits a `frame` of `[height, width]`: its corner and its extent.
 
         Both are whole numbers in float32, `[..., 2]`, with y first.
         """
-        shapes, place = tf.split(tries, [_TRIES, 1], axis=-2)
-        shapes = tf.floor(shapes * tf.sqrt(tf.reduce_prod(frame)) + 0.5)
-        fits = tf.reduce_all((shapes > 0) & (shapes <= frame), axis=-1, keepdims=True)
-        turn = tf.where(fits, [[float(n)] for n in range(_TRIES)], float(_TRIES + 1))
+        shapes, fits, place = self._fitting(tries, frame)
+        turn = tf.where(fits[..., None], [[float(n)] for n in range(_TRIES)], float(_TRIES + 1))
         first = tf.reduce_min(turn, axis=-2, keepdims=True)
         found = tf.reduce_max(tf.where(tf.equal(turn, first), shapes, 0.0), axis=-2, keepdims=True)
         # When no try fits, the window is the largest of an allowed shape, in the middle.
@@ -160,6 +169,5 @@ class RandomResizedCrop(_Reframe):
         extent = tf.where(first < _TRIES, found, tf.minimum(frame, tf.floor(swapped + 0.5)))
         extent = tf.where(place < 0, frame, tf.maximum(extent, 1.0))
         slack = frame - extent
-        corner = tf.where(first < _TRIES, tf.floor(place * (slack + 1)), tf.floor(slack / 2))
-        corner = tf.minimum(tf.maximum(corner, 0.0), slack)
+        corner = tf.where(first < _TRIES, self._corner(place, slack), tf.floor(slack / 2))
         return tf.squeeze(corner, -2), tf.squeeze(extent, -2)

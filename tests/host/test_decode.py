@@ -7,7 +7,8 @@ import tensorflow as tf
 from PIL import Image, ImageOps
 
 import gpupipe as gp
-from gpupipe.host import fallback
+from gpupipe.draws import fold
+from gpupipe.host import fallback, fitting
 from tests.pictures import encode, exif, graph_nodes, joined, photo, stored_as, write
 
 
@@ -82,6 +83,24 @@ def test_no_resize_skips_pixels(tmp_path):
     files |= {"c.jpg": encode(lines[:16], quality=100), "d.png": encode(lines.T[:160, :16], "PNG")}
     images = decoded(write(tmp_path, files), 16, channels=1)
     assert gap(images[:, 1:-1, 1:-1], 50).max() < 8
+
+
+def test_a_reduction_in_two_steps_reads_every_pixel_and_stays_near_pillow():
+    dots = np.eye(47, dtype=np.uint8)[:, None] * np.full((1, 20, 1), 255, np.uint8)
+    assert decoded(gp.from_arrays(dots), 16, channels=1).max(axis=(1, 2, 3)).min() > 20
+    picture = photo(131, 111, blur=1.5)
+    ours = decoded(gp.from_arrays(picture[None]), (37, 60))[0]
+    theirs = Image.fromarray(picture).resize((60, 37), Image.Resampling.BILINEAR)
+    assert gap(ours, theirs).mean() < 2
+
+
+@pytest.mark.parametrize("frame", [(375.0, 500.0), (30.0, 400.0)])
+def test_the_hosts_window_is_the_crops_own(frame):
+    crop = gp.RandomResizedCrop(p=0.8)
+    tries = crop._tries(gp.Draws(fold(0, tf.range(100))))
+    one = tf.function(lambda each: fitting._random_window(crop, each, tf.constant(frame)))
+    ours = [np.hstack(one(each)) for each in tries]
+    np.testing.assert_array_equal(ours, np.hstack(crop._window(tries, tf.constant(frame))))
 
 
 @pytest.mark.parametrize("fit", ["crop", "pad"])

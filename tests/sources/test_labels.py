@@ -117,8 +117,6 @@ def test_lists_give_a_flag_for_each_class():
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="one_hot"):
-        column([0]).resolve("onehot")
     with pytest.raises(TypeError, match="list of names"):
         column(["a"], {"a", "b"})
     with pytest.raises(ValueError, match="more than once"):
