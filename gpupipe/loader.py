@@ -69,7 +69,7 @@ class Loader(state.Checkpointed):
         if plan.maps or recipe.decode is None:
             check_float_range(plan if plan.maps else self._uncached_plan, image.dtype)
         self._augmenter = self._new_augmenter(self._speed.engine, self._speed.device)
-        self._prepare: Prepare = functools.partial(_on_device, self._augmenter, self._device)
+        self._prepare = on_device(self._augmenter, self._device)
 
         self._position = self._next_start = Position()
         self._waiting: tuple[Feeder, Prepare] | None = None  # already running into the next epoch
@@ -262,14 +262,16 @@ class Loader(state.Checkpointed):
             )
 
 
-def _on_device(augmenter: Augmenter, device: str, batch: Batch) -> Batch:
-    augmented = augmenter(placement.copy_to(device, batch))
+def on_device(augmenter: Augmenter, device: str) -> Prepare:
+    """From a host batch to an augmented one, ready for the model."""
     # Augmenting on the host, to spare a busy GPU, still ends with the batch on that GPU.
-    return (
-        placement.copy_to(placement.find_device(None), augmented)
-        if device == placement.HOST
-        else augmented
-    )
+    onward = placement.find_device(None) if device == placement.HOST else None
+
+    def prepare(batch: Batch) -> Batch:
+        augmented = augmenter(placement.copy_to(device, batch))
+        return augmented if onward is None else placement.copy_to(onward, augmented)
+
+    return prepare
 
 
 def _require_eager() -> None:

@@ -40,6 +40,8 @@ for _command in (
 
 # The library's advice names Python arguments. Some have no option here.
 _PYTHON_ADVICE = re.compile(r"\b(classes|split|label_sep|max_value|max_pixels)=|\.labels\(")
+# A MemoryError of ours says which budget or cache to change.
+_USAGE_ERRORS = (ValueError, TypeError, ImportError, OSError, MemoryError)
 _IN_USER_CODE = "in user code:"  # how TensorFlow starts an error from a function that it traces
 
 
@@ -98,10 +100,8 @@ def _failure(error: Exception, command: str) -> Outcome:
         return _error(str(error), BAD_DATA, hint, path=error.path, reason=error.reason)
     if isinstance(error, OSError) and error.filename:
         return _error(f"{error.filename}: {error.strerror}.", BAD_USAGE)
-    if isinstance(error, ValueError | TypeError | ImportError | OSError) or _IN_USER_CODE in str(
-        error
-    ):
-        return _error(gist(error), BAD_USAGE)
+    if isinstance(error, _USAGE_ERRORS) or _IN_USER_CODE in str(error):
+        return _error(gist(error) or type(error).__name__, BAD_USAGE)
     if type(error) is RuntimeError:
         return _error(gist(error), BAD_DATA)
     hint = "GPUPIPE_TRACEBACK=1 shows where it happened."

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gpupipe import lanes
 from gpupipe.arguments import number, numbers_of, one_of
 from gpupipe.draws import Draws
 from gpupipe.transforms.base import ColorTransform, PlainColorTransform, per_channel
@@ -30,6 +31,9 @@ class Rescale(ColorTransform, abc.ABC):
 
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
         scale, offset = (part.astype(np.float32) for part in self._scale_and_offset())
+        if not lanes.inside_xla():
+            # A plain op broadcasts a whole row several times as fast as it does three channels.
+            scale, offset = (np.broadcast_to(part, image.shape[-2:]) for part in (scale, offset))
         return image * scale + offset
 
 

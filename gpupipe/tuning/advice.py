@@ -139,7 +139,9 @@ def advise(
         ]
     found = [Advice(f"{_DOING[bottleneck]} limits you to {whole:,.0f} images a second.")]
     for remedy, rate in gains.items():
-        gain = "couldn't be timed within the budget" if rate is None else f"gave {rate:,.0f}"
+        gain = "couldn't be timed within the budget"
+        if rate is not None:
+            gain = f"gave {rate:,.0f} images a second"
         found.append(Advice(f"{remedy.action} {gain}.", rate, remedy.memory_bytes))
     if not any(rate and rate > _WORTH_DOING * whole for rate in gains.values()):
         runner_up = slowest({name: rate for name, rate in stages.items() if name != bottleneck})

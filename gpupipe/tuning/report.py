@@ -54,7 +54,7 @@ def _body(result: TuneResult) -> Iterator[str]:
     hardware = f"{details.device}; {machine.cores()} cores of {machine.processor()}"
     yield _paragraph(f"{details.target} on {hardware}", "soft")
     yield _paragraph(words.headline(result), "lead")
-    yield f"<p><code>{_escaped(words.show_settings(result.best))}</code></p>"
+    yield f"<p><code>{_escaped(words.best_settings(result))}</code></p>"
     yield _paragraph(words.memory_use(details))
     yield from (_paragraph(note, "soft") for note in (*details.notes, words.outcome(result)))
     if result.stages:

@@ -125,6 +125,13 @@ def show_settings(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{k}={show_value(v)}" for k, v in settings.items() if v is not None)
 
 
+def best_settings(result: TuneResult) -> str:
+    """An exact shuffle has no use for the buffer's size."""
+    study = result._details.study
+    unused = {"shuffle_buffer": None} if study is not None and study.exact_is_used else {}
+    return show_settings(result.best | unused)
+
+
 def headline(result: TuneResult) -> str:
     details, rate = result._details, result.images_per_second
     if rate is None:
@@ -195,9 +202,7 @@ def trial_table(result: TuneResult) -> Table:
 def _lines(result: TuneResult) -> Iterator[str]:
     details = result._details
     yield f"{details.target} on {details.device}"
-    yield from _wrapped(
-        headline(result), f"Best: {show_settings(result.best)}", memory_use(details)
-    )
+    yield from _wrapped(headline(result), f"Best: {best_settings(result)}", memory_use(details))
     if details.trials:
         yield from _aligned(trial_table(result))
     if result.stages:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from gpupipe.device import placement
 from gpupipe.device.augmenter import Augmenter
 from gpupipe.host.plan import Speed
-from gpupipe.loader import Loader, Prepare, _on_device
+from gpupipe.loader import Loader, Prepare, on_device
 from gpupipe.transforms.base import Batch
 from gpupipe.tuning.consumers import Step, consumed
 from gpupipe.tuning.measure import rows_of, steady_rate
@@ -57,7 +57,7 @@ class Rig:
     def prepare(self, speed: Speed) -> Prepare:
         """The device stage for these settings, compiled for the full and the last batch."""
         key = self._device_stage(speed)
-        prepare = functools.partial(_on_device, self.augmenter(speed), key[1])
+        prepare = on_device(self.augmenter(speed), key[1])
         if key not in self._warm:
             for _ in consumed(map(prepare, self._batch_shapes()), self.step):
                 pass

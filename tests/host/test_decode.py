@@ -89,9 +89,10 @@ def test_a_reduction_in_two_steps_reads_every_pixel_and_stays_near_pillow():
     dots = np.eye(47, dtype=np.uint8)[:, None] * np.full((1, 20, 1), 255, np.uint8)
     assert decoded(gp.from_arrays(dots), 16, channels=1).max(axis=(1, 2, 3)).min() > 20
     picture = photo(131, 111, blur=1.5)
-    ours = decoded(gp.from_arrays(picture[None]), (37, 60))[0]
-    theirs = Image.fromarray(picture).resize((60, 37), Image.Resampling.BILINEAR)
-    assert gap(ours, theirs).mean() < 2
+    ours = decoded(gp.from_arrays(picture[None]), (50, 45))[0]
+    ways = Image.Resampling.BILINEAR, Image.Resampling.BOX
+    filtered, averaged = (np.array(Image.fromarray(picture).resize((45, 50), way)) for way in ways)
+    assert gap(ours, filtered).mean() < gap(averaged, filtered).mean()
 
 
 @pytest.mark.parametrize("frame", [(375.0, 500.0), (30.0, 400.0)])
