@@ -76,7 +76,7 @@ def test_it_finds_saves_and_explains_the_best_settings(described, tmp_path):
     assert shares == sorted(shares) and 0 <= shares[0] <= shares[-1] <= 1
     text = " ".join(str(result).split())
     assert "30.00 times plain AUTOTUNE's 100" in text
-    assert "limits you to 3,000 images a second. Leaving it out gave 5,000." in text
+    assert "limits you to 3,000 images a second. Leaving it out gave 5,000 images a second." in text
     assert (tmp_path / "r.html").read_text().count("<svg") >= 4
     explained = pipeline.build().explain()
     assert f"read_threads={data['best']['read_threads']} (profile)" in explained
