@@ -23,7 +23,7 @@ from gpupipe.tuning.running import Limits, running
 from gpupipe.tuning.sample import sample_folder
 
 RUNS, COPIES, LATENCY = 5, 6, 0.02
-CELL_SECONDS, FRESH_SECONDS, FRESH_ROUNDS = 0.25, 0.4, 4
+CELL_SECONDS, FRESH_SECONDS, FRESH_ROUNDS = 0.25, 0.8, 12
 GRID = {
     "prefetch": [AUTOTUNE, 1, 4],
     "device_prefetch": [2, 4],
@@ -111,30 +111,37 @@ def workload(request, photos, monkeypatch):
 
 
 def exhaustive_grid(rig):
-    """The three fastest cells, each measured once, and the seconds that all of them took."""
+    """The best cell, and the seconds that it took to measure each once."""
     values = itertools.product(*GRID.values())
     cells = [replace(rig.loader._speed, **dict(zip(GRID, each, strict=True))) for each in values]
     for engine in GRID["engine"]:
         rig.prepare(replace(rig.loader._speed, engine=engine))
     start = time.perf_counter()
     rates = {cell: rig.rate(cell, CELL_SECONDS) for cell in cells}
-    return sorted(cells, key=rates.get)[-3:], time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    # One run may be luck, so the leaders race again. That is not counted against the grid.
+    rates, _ = measured_afresh(rig, sorted(cells, key=rates.get)[-4:], FRESH_ROUNDS // 3)
+    return max(rates, key=rates.get), seconds
 
 
-def measured_afresh(rig, speeds):
+def measured_afresh(rig, speeds, rounds):
     """Each one's mean rate, and the relative standard error of a ratio of two of them."""
     rates = {speed: [] for speed in speeds}
-    for turn in range(FRESH_ROUNDS):
+    for turn in range(rounds):
         for speed in list(rates)[:: -1 if turn % 2 else 1]:
             rates[speed].append(rig.rate(speed, FRESH_SECONDS))
-    variance = np.log(list(rates.values())).var(axis=1, ddof=1).mean()
     means = {speed: statistics.geometric_mean(each) for speed, each in rates.items()}
-    return means, (2 * variance / FRESH_ROUNDS) ** 0.5
+    if len(rates) == 1:
+        return means, 0.0
+    logs = np.log(list(rates.values()))
+    within_rounds = logs - logs.mean(axis=0)  # the machine's drift is the same for all
+    variance = within_rounds.var(axis=1, ddof=1).sum() / (len(rates) - 1)
+    return means, (2 * variance / rounds) ** 0.5
 
 
 def test_tuned_settings_match_a_grid_in_a_tenth_of_its_time(benchmark, workload):
     with workload.rig() as rig:
-        leaders, grid_seconds = exhaustive_grid(rig)
+        winner, grid_seconds = exhaustive_grid(rig)
     tune = functools.partial(
         gp.autotune, workload.pipeline, workload.model, budget=grid_seconds / 11, save=False
     )

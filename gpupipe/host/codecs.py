@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from gpupipe.host import bridge, fallback, fitting, jpeg, png
+from gpupipe.host import bridge, fallback, fitting, graph_codecs, png
 from gpupipe.host.fitting import Cut
-from gpupipe.host.integrity import JPEG_MAGIC
-from gpupipe.host.pixels import convert
 from gpupipe.host.plan import Plan
 from gpupipe.sources.source import FileSource
 
-# With antialiasing, Pillow finds a first reduction harmless while it leaves this factor.
-_REDUCING_GAP = 3.0
 _NEEDS_PYTHON = (
     "only whole JPEG and PNG files can be decoded on a tf.data service, and masks must be grey PNG"
 )
@@ -42,9 +37,7 @@ class Codecs:
         self, data: tf.Tensor, index: tf.Tensor, tries: tf.Tensor | None, careful: bool
     ) -> tuple[Cut, tf.Tensor]:
         def in_graph(data: tf.Tensor) -> Cut:
-            is_jpeg = tf.equal(tf.strings.substr(data, 0, 3), JPEG_MAGIC)
-            as_png = bridge.out_of_line(lambda: self._png(data, tries))
-            return tf.cond(is_jpeg, lambda: self._jpeg(data, tries), as_png)
+            return graph_codecs.decoder(self._decode)(data, tries)
 
         def in_python() -> tuple[Cut, tf.Tensor]:
             pixels = tf.TensorSpec([None, None, self._decode.channels], self._decode.dtype)
@@ -52,10 +45,12 @@ class Codecs:
             *decoded, problem = self._python(self._decode_image, data, index, specs)
             return fitting.cut_from(self._decode, decoded[0], decoded[1], tries), problem
 
-        cut = bridge.attempt(in_graph, data, self._declined()) if careful else in_graph(data)
-        return tf.cond(
-            cut.orientation > 0, lambda: (cut, tf.constant("")), bridge.out_of_line(in_python)
-        )
+        if careful:
+            cut = bridge.attempt(in_graph, data, graph_codecs.declined(self._decode))
+        else:
+            cut = in_graph(data)
+        decoded = cut.orientation > 0
+        return tf.cond(decoded, lambda: (cut, tf.constant("")), bridge.out_of_line(in_python))
 
     def mask(self, data: tf.Tensor, index: tf.Tensor, careful: bool) -> tuple[tf.Tensor, tf.Tensor]:
         """`[height, width, 1]`."""
@@ -83,53 +78,6 @@ class Codecs:
             lambda: self._python(self._decode_mask, data, index, [spec]),
         )
         return tf.ensure_shape(mask, spec.shape), problem
-
-    def _declined(self) -> Cut:
-        pixels = tf.zeros([0, 0, self._decode.channels], self._decode.dtype)
-        return Cut(pixels, tf.ones([2]), tf.ones([2]), tf.ones([2]), tf.constant(0))
-
-    def _jpeg(self, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
-        decode = self._decode
-        orientation, shape = jpeg.inspect(data)
-        frame = shape[:2]
-
-        def window() -> Cut:
-            corner, extent = fitting.window(decode, frame, orientation, tries)
-            least = fitting.stored_size(decode, frame, orientation)
-            if decode.antialias:
-                least *= _REDUCING_GAP
-            pixels, corner, extent = jpeg.decode_window(
-                data, frame, corner, extent, least, min(decode.channels, 3)
-            )
-            return Cut(convert(decode, pixels), frame, corner, extent, orientation)
-
-        possible = (orientation > 0) & (tf.reduce_prod(frame) <= decode.max_pixels)
-        if decode.channels == 1:
-            possible &= shape[2] < 4  # TensorFlow can't make CMYK grey
-        return tf.cond(possible, window, self._declined)
-
-    def _png(self, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
-        decode, header = self._decode, png.header(data)
-
-        def decoded(dtype: tf.DType, channels: int) -> tf.Tensor:
-            return convert(decode, tf.io.decode_png(data, channels, dtype))
-
-        def whole() -> Cut:
-            # libpng's own conversions use other weights for grey, and cut 16 bits without rounding.
-            colors = max(decode.channels, 3)
-            ways = [
-                functools.partial(decoded, dtype, channels)
-                for dtype in (tf.uint8, tf.uint16)
-                for channels in (colors, 1 if decode.channels == 1 else colors)
-            ]
-            is_grey, is_deep = tf.equal(header.color_type % 4, png.GREY), header.bits > 8
-            way = 2 * tf.cast(is_deep, tf.int32) + tf.cast(is_grey, tf.int32)
-            return fitting.cut_from(decode, tf.switch_case(way, ways), tf.constant(1), tries)
-
-        possible = header.is_whole & (header.pixels <= decode.max_pixels) & ~png.has_exif(data)
-        if decode.channels == 4:
-            possible &= header.bits >= 8  # for fewer, TensorFlow adds an alpha that is not opaque
-        return tf.cond(possible, whole, self._declined)
 
     def _python(
         self,

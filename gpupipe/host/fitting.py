@@ -6,11 +6,14 @@ the small result is turned upright.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from gpupipe.device.tracing import traced
 from gpupipe.host.bridge import out_of_line
 from gpupipe.host.plan import Decode
 from gpupipe.transforms.crops import RandomResizedCrop
@@ -53,12 +56,18 @@ def _random_window(
     return tf.cond(tf.reduce_any(fits), first, out_of_line(lambda: crop._window(tries, frame)))
 
 
+@functools.lru_cache(16)
+def _traced_window(crop: RandomResizedCrop) -> Callable[..., tuple[tf.Tensor, tf.Tensor]]:
+    """One function for all the decoders: a new iterator's start-up grows with its graph."""
+    return traced(_random_window, crop)
+
+
 def window(
     decode: Decode, frame: tf.Tensor, orientation: tf.Tensor, tries: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The corner and extent to keep."""
     if decode.crop:
-        corner, extent = _random_window(decode.crop, tries, _swap(frame, orientation))
+        corner, extent = _traced_window(decode.crop)(tries, _swap(frame, orientation))
         return _swap(corner, orientation), _swap(extent, orientation)
     if decode.fit != "crop":
         return tf.zeros([2]), frame
