@@ -139,7 +139,7 @@ def measured_afresh(rig, speeds, rounds):
     return means, (2 * variance / rounds) ** 0.5
 
 
-def test_tuned_settings_match_a_grid_in_a_tenth_of_its_time(benchmark, workload):
+def test_tuned_settings_match_a_grid_in_a_tenth_of_its_time(benchmark, report, workload):
     with workload.rig() as rig:
         winner, grid_seconds = exhaustive_grid(rig)
     tune = functools.partial(
@@ -150,10 +150,10 @@ def test_tuned_settings_match_a_grid_in_a_tenth_of_its_time(benchmark, workload)
     with workload.rig() as rig:
         plain = rig.timed(rig.loader._speed)
         tuned = [replace(Speed(**r["best"]), shuffle_buffer=plain.shuffle_buffer) for r in results]
-        leaders = [rig.timed(cell) for cell in leaders]
-        rates, error = measured_afresh(rig, [plain, *leaders, *tuned])
+        winner = rig.timed(winner)
+        rates, error = measured_afresh(rig, [plain, winner, *tuned], FRESH_ROUNDS)
 
-    of_grid = [rates[speed] / max(rates[cell] for cell in leaders) for speed in tuned]
+    of_grid = [rates[speed] / rates[winner] for speed in tuned]
     of_plain = [rates[speed] / rates[plain] for speed in tuned]
     benchmark.extra_info.update(
         grid_seconds=grid_seconds,
@@ -164,10 +164,10 @@ def test_tuned_settings_match_a_grid_in_a_tenth_of_its_time(benchmark, workload)
         standard_error=error,
         bottlenecks=[(result["bottleneck_before"], result["bottleneck"]) for result in results],
         autotune_rate=rates[plain],
-        grid_best=str(max(leaders, key=rates.get)),
+        grid_best=str(winner),
         tuned=[result["best"] for result in results],
     )
-    print(benchmark.extra_info)
+    report(f"{benchmark.name}: {benchmark.extra_info}")
     assert {result["bottleneck_before"] for result in results} == {workload.bottleneck}
     assert max(result["seconds"] for result in results) <= grid_seconds / 10
     assert min(of_plain) >= 1 - 2 * error
@@ -203,7 +203,7 @@ def held_when_full(rig, speed):
         return allocated_bytes() - before
 
 
-def test_predicted_memory_is_within_a_quarter_of_measured(benchmark, workload):
+def test_predicted_memory_is_within_a_quarter_of_measured(benchmark, report, workload):
     result = gp.autotune(workload.pipeline, workload.model, budget=10, save=False).as_json()
     predicted = {Speed(**trial["settings"]): trial["memory_bytes"] for trial in result["trials"]}
     chosen, largest = Speed(**result["best"]), max(predicted, key=predicted.get)
@@ -212,5 +212,5 @@ def test_predicted_memory_is_within_a_quarter_of_measured(benchmark, workload):
             lambda: [predicted[speed] / held_when_full(rig, speed) for speed in {chosen, largest}]
         )
     benchmark.extra_info.update(predicted_bytes=predicted[chosen], of_measured=ratios)
-    print(benchmark.extra_info)
+    report(f"{benchmark.name}: {benchmark.extra_info}")
     assert all(0.75 <= ratio <= 1.25 for ratio in ratios)

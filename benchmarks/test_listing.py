@@ -55,9 +55,9 @@ def test_listing_time(benchmark, folder_of, count):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_a_million_paths_take_under_300_mb(benchmark, folder_of):
+def test_a_million_paths_take_under_300_mb(benchmark, report, folder_of):
     command = [sys.executable, "-c", PEAK_GROWTH, folder_of(1_000_000)]
     megabytes = int(benchmark.pedantic(subprocess.check_output, (command,))) / 1e6
     benchmark.extra_info["peak_megabytes"] = megabytes
-    print(f"peak growth: {megabytes:.0f} MB")
+    report(f"A million paths: {megabytes:.0f} MB at the peak")
     assert megabytes < 300

@@ -118,8 +118,9 @@ def decode_window(
         return pixels
 
     def reduced() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        way = tf.reduce_sum(tf.cast(spare >= np.float32(_REDUCTIONS[1:]), tf.int32))
-        reduction = tf.gather(np.float32(_REDUCTIONS), way)
+        factors = np.array(_REDUCTIONS, np.float32)
+        way = tf.reduce_sum(tf.cast(spare >= factors[1:], tf.int32))
+        reduction = tf.gather(factors, way)
         size = tf.round(extent / reduction)
         start = tf.minimum(tf.round(corner / reduction), tf.math.ceil(frame / reduction) - size)
         pixels = tf.switch_case(way, [functools.partial(cut, start, size, r) for r in _REDUCTIONS])

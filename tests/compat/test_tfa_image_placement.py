@@ -1,30 +1,21 @@
 """What docs/tfa-image.md says about the host, read from TensorFlow's kernel registrations."""
 
-import functools
-
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import kernels
 
 from gpupipe.compat import tfa_image
 from tests.compat.cases import FIRST_CASES
+from tests.device.gpu_kernels import gpu_kernel
 
 CASE_OF = {case.function: case for case in FIRST_CASES}
 
 
-@functools.cache
-def gpu_kernels(op_type):
-    registered = kernels.get_registered_kernels_for_op(op_type).kernel
-    return [kernel for kernel in registered if kernel.device_type in ("GPU", "DEFAULT")]
-
-
-def fits(kernel, op):
-    def allows(constraint):
-        attr = op.node_def.attr[constraint.name]
-        return set(attr.list.type or [attr.type]) <= set(constraint.allowed_values.list.type)
-
+def runs_on_gpu(op):
+    kernel = gpu_kernel(op)
+    if kernel is None:
+        return False
     on_host = [arg.name in kernel.host_memory_arg for arg in op.op_def.output_arg]
-    return all(map(allows, kernel.constraint)) and not (on_host and all(on_host))
+    return not (on_host and all(on_host))
 
 
 def is_bookkeeping(tensor):
@@ -41,7 +32,7 @@ def host_ops(graph):
                 found |= host_ops(graph._get_function(op.get_attr(part).name).graph)
         elif op.type == "Const" or all(map(is_bookkeeping, op.outputs)):
             continue
-        elif not any(fits(kernel, op) for kernel in gpu_kernels(op.type)):
+        elif not runs_on_gpu(op):
             found.add(f"{op.type} {op.outputs[0].dtype.name}")
     return found
 

@@ -25,6 +25,11 @@ def gpu_problems(concrete_function):
     return list(problems)
 
 
+def gpu_kernel(op):
+    """The kernel that a GPU would run for the op and its types, or None."""
+    return next((each for each in _gpu_kernels(op.type) if _fits(each, op)), None)
+
+
 def _walk(graph, input_kinds, problems):
     """Add the graph's problems, and give the kinds of its results."""
     kinds = {tensor.name: kind for tensor, kind in zip(graph.inputs, input_kinds, strict=True)}
@@ -86,7 +91,7 @@ def _walk_call(op, given, problems):
 
 def _op_problems(op, given, made):
     types = ", ".join(dict.fromkeys(t.dtype.name for t in (*op.inputs, *op.outputs)))
-    kernel = next((each for each in _gpu_kernels(op.type) if _fits(each, op)), None)
+    kernel = gpu_kernel(op)
     if kernel is None:
         yield f"has no GPU kernel for {types}"
         return
