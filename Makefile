@@ -1,6 +1,7 @@
 # Each target installs what it needs into .venv* folders here. Only Python and make are assumed.
 PYTHON ?= python3
 K80_PYTHON ?= >=3.10,<3.12
+BENCHMARKS ?= device files policies sources listing training autotune
 UV := .venv-tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python
 
@@ -24,12 +25,14 @@ test-current: .venv/developing .venv-jax/installed
 test-k80: .venv-k80/installed
 	.venv-k80/bin/pytest -q -p no:cacheprovider
 
-# A missed target fails its benchmark, and the rest still run.
+# A missed target fails its benchmark, and the rest still run. Each file has a process of its own,
+# so that it doesn't inherit another's heap.
 bench: .venv/benchmarking .venv-k80/installed
 	mkdir -p build
-	-.venv/bin/pytest benchmarks -q --tb=line --benchmark-json build/current.json
+	-for name in $(BENCHMARKS); do .venv/bin/pytest benchmarks/test_$$name.py -q --tb=line \
+		--benchmark-json build/$$name.json; done
 	-.venv-k80/bin/pytest benchmarks -q --tb=line -k "addons or tfa" --benchmark-json build/k80.json
-	.venv/bin/python benchmarks/chart.py build/speed.png build/current.json
+	.venv/bin/python benchmarks/chart.py build/speed.png build/device.json build/files.json
 
 bench-exported: .venv/installed .venv-jax/installed
 	.venv/bin/python benchmarks/export_stage.py build/stage

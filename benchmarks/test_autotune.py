@@ -167,7 +167,10 @@ def test_tuned_settings_match_a_grid_in_a_tenth_of_its_time(benchmark, report, w
         grid_best=str(winner),
         tuned=[result["best"] for result in results],
     )
-    report(f"{benchmark.name}: {benchmark.extra_info}")
+    report(
+        f"{benchmark.name}\n  {min(of_grid):.0%} to {max(of_grid):.0%} of the grid's best, "
+        f"{min(of_plain):.2f} to {max(of_plain):.2f} times AUTOTUNE, standard error {error:.0%}"
+    )
     assert {result["bottleneck_before"] for result in results} == {workload.bottleneck}
     assert max(result["seconds"] for result in results) <= grid_seconds / 10
     assert min(of_plain) >= 1 - 2 * error
@@ -212,5 +215,5 @@ def test_predicted_memory_is_within_a_quarter_of_measured(benchmark, report, wor
             lambda: [predicted[speed] / held_when_full(rig, speed) for speed in {chosen, largest}]
         )
     benchmark.extra_info.update(predicted_bytes=predicted[chosen], of_measured=ratios)
-    report(f"{benchmark.name}: {benchmark.extra_info}")
+    report(f"{benchmark.name}\n  {min(ratios):.2f} to {max(ratios):.2f} of measured")
     assert all(0.75 <= ratio <= 1.25 for ratio in ratios)

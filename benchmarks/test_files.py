@@ -58,17 +58,34 @@ def test_host_half(race, targets, photos):
     targets({"decoding alone": (rates["gpupipe"] / rates["decoding alone"], 0.9)})
 
 
+def save_mosaic(path, photos, side, seed):
+    """`side` × `side` photographs in one file, since an enlargement would have no detail."""
+    chosen = np.random.default_rng(seed).choice(sorted(photos.glob("*/*.jpg")), side**2)
+    mosaic = Image.new("RGB", (500 * side, 375 * side))
+    for place, tile in enumerate(chosen):
+        mosaic.paste(Image.open(tile).resize((500, 375)), (place % side * 500, place // side * 375))
+    mosaic.save(path, quality=90)
+
+
+def test_mixed_sizes(race, photos, tmp_path):
+    """One file in twenty has 3 megapixels, and the other cores must not wait for it."""
+    (tmp_path / "all").mkdir()
+    for number, path in enumerate(sorted(photos.glob("*/*.jpg"))[:1000]):
+        if number % 20:
+            (tmp_path / "all" / f"{number}.jpg").symlink_to(path.resolve())
+        else:
+            save_mosaic(tmp_path / "all" / f"{number}.jpg", photos, 4, number)
+    rates = race_plain(race, tmp_path, 2.5)
+    assert rates["gpupipe"] > rates["expert's tf.data"]
+
+
 @pytest.fixture(scope="module")
 def large_photos(photos, tmp_path_factory):
-    """4000 × 3000 and about 3 MB each: mosaics, since an enlargement would have no detail."""
+    """4000 × 3000 and about 3 MB each."""
     folder = tmp_path_factory.mktemp("large")
     (folder / "all").mkdir()
-    paths, random = sorted(photos.glob("*/*.jpg")), np.random.default_rng(0)
     for number in range(4):
-        mosaic = Image.new("RGB", (4000, 3000))
-        for place, path in enumerate(random.choice(paths, 64)):
-            mosaic.paste(Image.open(path).resize((500, 375)), (place % 8 * 500, place // 8 * 375))
-        mosaic.save(folder / "all" / f"{number}.jpg", quality=90)
+        save_mosaic(folder / "all" / f"{number}.jpg", photos, 8, number)
     for number in range(4, 256):
         (folder / "all" / f"{number}.jpg").hardlink_to(folder / "all" / f"{number % 4}.jpg")
     return folder

@@ -8,9 +8,9 @@ from dataclasses import astuple
 
 import tensorflow as tf
 
-from gpupipe import lanes, machine
+from gpupipe import lanes
 from gpupipe.device.placement import HOST
-from gpupipe.host import batching
+from gpupipe.host import batching, threads
 from gpupipe.host.batching import USED
 from gpupipe.host.epochs import EpochGraph
 from gpupipe.host.losses import Losses
@@ -65,6 +65,7 @@ class HostDatasets:
         build = self._builder(speed.read_threads is not None, careful, plain)
         knobs = [
             speed.num_parallel_calls,
+            threads.decoding_calls(self.plan, speed),
             speed.read_threads or AUTOTUNE,
             speed.shuffle_buffer or 1,
         ]
@@ -73,7 +74,7 @@ class HostDatasets:
             dataset = build(tf.stack([*span, *knobs]))
             if speed.prefetch:
                 dataset = dataset.prefetch(speed.prefetch)
-            return dataset.with_options(_options(speed))
+            return dataset.with_options(_options(self.plan, speed))
 
     def _builder(self, *variant: bool) -> Callable[[tf.Tensor], tf.data.Dataset]:
         # Autograph would only slow the tracing, and wrap our errors in its own.
@@ -84,7 +85,7 @@ class HostDatasets:
             return build
         if variant not in self._traced:
             trace = tf.function(build, autograph=False).get_concrete_function
-            self._traced[variant] = lanes.eagerly(lambda: trace(tf.TensorSpec([7], tf.int64)))
+            self._traced[variant] = lanes.eagerly(lambda: trace(tf.TensorSpec([8], tf.int64)))
         return self._traced[variant]
 
 
@@ -119,7 +120,7 @@ def _unmarked(plan: Plan, batch: Sample) -> Sample:
     }
 
 
-def _options(speed: Speed) -> tf.data.Options:
+def _options(plan: Plan, speed: Speed) -> tf.data.Options:
     options = tf.data.Options()
     options.deterministic = True
     # The stages are fused by hand, and the rewrites would take most of a second for each iterator.
@@ -129,10 +130,6 @@ def _options(speed: Speed) -> tf.data.Options:
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     if speed.ram_budget is not None:
         options.autotune.ram_budget = speed.ram_budget
-    waiting = max(speed.read_threads or 0, 0)
-    if waiting or speed.num_parallel_calls > machine.cores():
-        # The shared pool has a thread for each core, and a slow read holds one.
-        options.threading.private_threadpool_size = waiting + max(
-            speed.num_parallel_calls, machine.cores()
-        )
+    if (size := threads.private_pool(plan, speed)) is not None:
+        options.threading.private_threadpool_size = size
     return options

@@ -77,7 +77,7 @@ class EpochGraph:
     ) -> tf.data.Dataset:
         plan = self._plan
         if self._decoder or PROBLEM in samples.element_spec:
-            samples = samples.map(functools.partial(self._decode, careful), knobs.calls)
+            samples = samples.map(functools.partial(self._decode, careful), knobs.decoding_calls)
         for number, fn in enumerate(plan.maps):
             samples = samples.map(functools.partial(self._map, fn, number == 0), knobs.calls)
         _require_fixed_shapes(plan, samples.element_spec)

@@ -32,6 +32,7 @@ class Knobs:
     """Speed settings as tensors, so that changing one traces nothing."""
 
     calls: tf.Tensor
+    decoding_calls: tf.Tensor
     read_threads: tf.Tensor
     buffer: tf.Tensor
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from gpupipe import machine
 from gpupipe.device import placement
+from gpupipe.host import threads
 from gpupipe.host.cache import CachedSource
 from gpupipe.host.plan import AUTOTUNE, Plan, Speed
 from gpupipe.host.reading import CHUNK
@@ -37,7 +38,8 @@ class Footprint:
         if speed.num_parallel_calls == AUTOTUNE:
             calls += pool  # tf.data may use every thread of the pool
         prefetch = _AUTOTUNED_PREFETCH if speed.prefetch == AUTOTUNE else speed.prefetch
-        in_flight = calls * (bool(plan.decode) + len(plan.maps))
+        decoding = max(calls, threads.decoding_calls(plan, speed))
+        in_flight = decoding * bool(plan.decode) + calls * len(plan.maps)
         reads = _threads(speed.read_threads or AUTOTUNE)
         reads *= CHUNK if isinstance(plan.source, RandomAccess) and not plan.streams_shards else 1
         buffered = min(speed.shuffle_buffer or 0, plan.share(plan.size or 2**62))
@@ -54,8 +56,8 @@ class Footprint:
 
     def cost(self, speed: Speed) -> tuple[int, int]:
         """Bytes and threads."""
-        threads = _threads(speed.num_parallel_calls) + _threads(speed.read_threads or 0)
-        return sum(self.parts(speed).values()), threads
+        count = _threads(speed.num_parallel_calls) + _threads(speed.read_threads or 0)
+        return sum(self.parts(speed).values()), count
 
 
 def _threads(setting: int) -> int:

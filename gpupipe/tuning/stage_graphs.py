@@ -51,7 +51,7 @@ class _OneStage(EpochGraph):
         samples = samples.take(_REPLAYED).map(read, _REPLAYED)
         decode = functools.partial(self._decode, careful)
         if self._stage == "decode":
-            return _replayed(samples).map(decode, knobs.calls).batch(_BATCH).map(_marked)
+            return _replayed(samples).map(decode, knobs.decoding_calls).batch(_BATCH).map(_marked)
         samples = _replayed(samples.map(decode, knobs.calls) if plan.decode else samples)
         for number, fn in enumerate(plan.maps):
             samples = samples.map(functools.partial(self._map, fn, number == 0), knobs.calls)

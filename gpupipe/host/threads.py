@@ -1,0 +1,47 @@
+"""How many threads the host half gets, and how much work waits for them."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gpupipe import machine
+from gpupipe.host.plan import AUTOTUNE, Plan, Speed
+
+_QUEUED_FOR_A_THREAD = 8
+_MOST_QUEUED_BYTES = 128 << 20
+
+
+def decoding_calls(plan: Plan, speed: Speed) -> int:
+    """The decoder's `num_parallel_calls`.
+
+    Samples come out in order, and AUTOTUNE starts at most one for each core. The others would then
+    idle behind a large file, so it gives way to a longer queue on a thread for each core.
+    """
+    if not _is_queued(plan, speed):
+        return speed.num_parallel_calls
+    assert plan.decode is not None
+    pixels = math.prod(plan.decode.size) * plan.crop_views
+    sample = pixels * plan.decode.channels * np.dtype(plan.decode.dtype).itemsize
+    room = min(_MOST_QUEUED_BYTES, (speed.ram_budget or math.inf) / 8)
+    cores = machine.cores()
+    return int(np.clip(room // sample, cores, _QUEUED_FOR_A_THREAD * cores))
+
+
+def private_pool(plan: Plan, speed: Speed) -> int | None:
+    """The size of the host half's own pool, where TensorFlow's shared one won't do.
+
+    That has a thread for each core. A slow read would hold one, and the training step's ops would
+    wait in line behind the decoder's queue.
+    """
+    waiting, cores = max(speed.read_threads or 0, 0), machine.cores()
+    if waiting or speed.num_parallel_calls > cores or _is_queued(plan, speed):
+        return waiting + max(speed.num_parallel_calls, cores)
+    return None
+
+
+def _is_queued(plan: Plan, speed: Speed) -> bool:
+    """A pool with reading threads already lets AUTOTUNE start more than the cores."""
+    here = plan.decode is not None and plan.service is None
+    return here and speed.num_parallel_calls == AUTOTUNE and (speed.read_threads or 0) <= 0
