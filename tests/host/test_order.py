@@ -3,7 +3,8 @@ import pytest
 import tensorflow as tf
 
 import gpupipe as gp
-from tests.pictures import joined, numbered
+from tests.pictures import encode, joined, numbered, photo
+from tests.sources.shard_helpers import write_records
 
 WORD = 2**64
 
@@ -86,3 +87,15 @@ def test_balance_draws_classes_equally_and_each_repeat_has_its_own_key():
     np.testing.assert_array_equal(labels[batch["image"][:, 0, 0, 0]], batch["label"])
     assert len(set(batch["index"][batch["label"] == 0])) == 30
     assert len({index for epoch in epochs for index in epoch["index"]}) > 85
+
+
+def test_compressed_shards_are_read_in_a_new_order_each_epoch(tmp_path):
+    image = encode(photo(4, 4), "PNG")
+    for shard in range(8):
+        write_records(tmp_path / f"{shard}.tfrecord.gz", [{"image": image}] * 2, "GZIP")
+    loader = gp.from_tfrecord(tmp_path).shuffle(1).decode(4).batch(16).build()
+    orders = [next(loader.epoch(n))["index"].numpy().tolist() for n in range(3)]
+    assert len({tuple(order) for order in orders}) == 3
+    for order in orders:  # one sample from each shard in turn, since the buffer does nothing
+        assert sorted(order[:8]) == list(range(0, 16, 2))
+        assert order[8:] == [index + 1 for index in order[:8]]

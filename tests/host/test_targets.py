@@ -111,3 +111,16 @@ def test_real_records_and_shards_give_their_known_answers(real_data):
     digits = gp.from_tar(real_data / "tar/sample.tgz").shuffle().decode(28, channels=1)
     batch = joined(digits.batch(32).build().host_dataset())
     assert sorted(batch["index"]) == [*range(90)] != batch["index"].tolist()
+
+
+def test_padding_rows_hold_no_objects_and_only_the_ignored_mask_value():
+    sample = {
+        "images": np.zeros((1, 4, 4, 3), np.uint8),
+        "mask": np.ones((1, 4, 4), np.uint8),
+        "boxes": np.float32([[[0, 0, 2, 2]]]),
+        "box_labels": np.int64([[0]]),
+    }
+    pipeline = gp.from_arrays(**sample).batch(2, "pad").augment(mask_fill=255)
+    [batch] = pipeline.build().host_dataset().as_numpy_iterator()
+    assert batch["box_labels"].tolist() == [[0], [-1]]
+    assert batch["mask"].reshape(2, -1).tolist() == [[1] * 16, [255] * 16]

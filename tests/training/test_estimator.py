@@ -141,6 +141,27 @@ def test_each_replica_augments_its_own_part_and_a_restart_goes_on(tmp_path):
     assert_same(model.taken(), first_halves)  # only the first replica's hooks run
 
 
+def test_replicas_fed_by_hand_draw_their_own_augmentations(tmp_path):
+    pipeline = numbered.arrays(2).batch(2).augment(gp.Brightness(0.5)).options(engine="graph")
+    model, images = Model(), []
+
+    def both_replicas(features, labels, mode):
+        spec = model.model_fn(features, labels, mode)
+        images.append(features["image"])
+        return spec._replace(training_hooks=[Note(images, model.seen)])
+
+    config = tf.estimator.RunConfig(
+        str(tmp_path),
+        session_config=v1.ConfigProto(device_count={"CPU": 3}),
+        train_distribute=tf.distribute.MirroredStrategy(["CPU:1", "CPU:2"]),
+    )
+    tf.estimator.Estimator(gp.wrap_model_fn(both_replicas, pipeline), config=config).train(
+        lambda: tf.data.Dataset.from_tensors((numbered.pixels(2), [0, 1])).repeat(), steps=1
+    )
+    [(first, second)] = model.taken()
+    assert np.abs(first - second).max() > 0.01
+
+
 def test_a_hand_written_input_fn_is_augmented_anew_in_each_step(tmp_path):
     pipeline = numbered.arrays(2).batch(2).augment(gp.Brightness(0.5)).options(engine="graph")
     seen = []
