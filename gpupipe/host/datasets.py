@@ -121,12 +121,8 @@ def _unmarked(plan: Plan, batch: Sample) -> Sample:
 
 
 def _options(plan: Plan, speed: Speed) -> tf.data.Options:
-    options = tf.data.Options()
+    options = threads.lean_options()
     options.deterministic = True
-    # The stages are fused by hand, and the rewrites would take most of a second for each iterator.
-    options.experimental_optimization.apply_default_optimizations = False
-    # Samples are already decoded side by side, so splitting one op only adds hand-offs.
-    options.threading.max_intra_op_parallelism = 1
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     if speed.ram_budget is not None:
         options.autotune.ram_budget = speed.ram_budget

@@ -19,6 +19,7 @@ import tensorflow as tf
 from gpupipe.errors import warn
 from gpupipe.host import bridge
 from gpupipe.host.plan import Plan
+from gpupipe.host.threads import lean_options
 from gpupipe.sources.source import FileSource, Sample, ShardedSource
 
 Prepare = Callable[[tf.data.Dataset], tf.data.Dataset]
@@ -134,8 +135,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
 
 
 def _from_workers(chunks: tf.data.Dataset, address: str) -> tf.data.Dataset:
-    options, service = tf.data.Options(), tf.data.experimental.service
-    options.threading.max_intra_op_parallelism = 1  # samples are already decoded side by side
+    options, service = lean_options(), tf.data.experimental.service
     share_out = service.distribute(service.ShardingPolicy.DYNAMIC, address, compression=None)
     with warnings.catch_warnings():
         # TensorFlow reads the options itself, and warns that a traced dataset can't tell them.

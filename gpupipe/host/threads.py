@@ -5,12 +5,23 @@ from __future__ import annotations
 import math
 
 import numpy as np
+import tensorflow as tf
 
 from gpupipe import machine
 from gpupipe.host.plan import AUTOTUNE, Plan, Speed
 
 _QUEUED_FOR_A_THREAD = 8
 _MOST_QUEUED_BYTES = 128 << 20
+
+
+def lean_options() -> tf.data.Options:
+    """For the host half wherever it runs, here or on a service's workers."""
+    options = tf.data.Options()
+    # The stages are fused by hand, and the rewrites would take seconds for each iterator.
+    options.experimental_optimization.apply_default_optimizations = False
+    # Samples are already decoded side by side, so splitting one op only adds hand-offs.
+    options.threading.max_intra_op_parallelism = 1
+    return options
 
 
 def decoding_calls(plan: Plan, speed: Speed) -> int:
