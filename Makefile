@@ -4,6 +4,9 @@ K80_PYTHON ?= >=3.10,<3.12
 BENCHMARKS ?= device files policies sources listing training autotune
 UV := .venv-tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python
+FOLDERS := training host transforms
+PARTS := rest $(FOLDERS)
+PYTEST = pytest -q -p no:cacheprovider $(if $(filter rest,$*),$(FOLDERS:%=--ignore tests/%),tests/$*)
 
 .PHONY: demo test lint test-current test-k80 bench bench-exported clean
 
@@ -11,19 +14,25 @@ demo: .venv/installed
 	.venv/bin/gpupipe autotune --budget 30
 	.venv/bin/gpupipe bench
 
-test: lint
-	$(MAKE) --no-print-directory --keep-going --jobs 2 --output-sync test-current test-k80
+# Each lane runs in parts, the longest first, so that two cores stay busy to the end.
+test:
+	$(MAKE) --no-print-directory --keep-going --jobs 2 --output-sync \
+		lint $(foreach part,$(PARTS),current-$(part) k80-$(part))
 
 lint: .venv/developing
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 
-test-current: .venv/developing .venv-jax/installed
-	GPUPIPE_JAX_PYTHON=$(CURDIR)/.venv-jax/bin/python .venv/bin/pytest -q -p no:cacheprovider
+test-current: $(PARTS:%=current-%)
 
-test-k80: .venv-k80/installed
-	.venv-k80/bin/pytest -q -p no:cacheprovider
+test-k80: $(PARTS:%=k80-%)
+
+$(PARTS:%=current-%): current-%: .venv/developing .venv-jax/installed
+	GPUPIPE_JAX_PYTHON=$(CURDIR)/.venv-jax/bin/python .venv/bin/$(PYTEST)
+
+$(PARTS:%=k80-%): k80-%: .venv-k80/installed
+	.venv-k80/bin/$(PYTEST)
 
 # A missed target fails its benchmark, and the rest still run. Each file has a process of its own,
 # so that it doesn't inherit another's heap.

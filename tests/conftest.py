@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import tensorflow as tf
 from hypothesis.internal.conjecture import providers
 
+gc.set_threshold(50_000)  # tracing makes objects by the million, and each collection walks them
 # Several logical CPUs stand in for accelerators, so that placement and replicas can be tested.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3

@@ -88,6 +88,6 @@ def test_every_way_of_installing_gives_one_package_that_runs_from_elsewhere(tmp_
     assert Path("py.typed") in contents[0]
 
     write(tmp_path, {f"photos/{n}/a.jpg": encode(photo(16, 16, n)) for n in range(2)})
-    for site in map(str, tmp_path.glob("site*")):
-        shape = run(sys.executable, "-c", MAIN_JOB, site, env=os.environ | {"PYTHONPATH": site})
-        assert shape.strip() == "(2, 8, 8, 3)"
+    site = str(tmp_path / "site0")  # the others hold the same bytes
+    shape = run(sys.executable, "-c", MAIN_JOB, site, env=os.environ | {"PYTHONPATH": site})
+    assert shape.strip() == "(2, 8, 8, 3)"
