@@ -4,6 +4,7 @@ K80_PYTHON ?= >=3.10,<3.12
 BENCHMARKS ?= device files policies sources listing training autotune
 UV := .venv-tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python
+IN_PAIRS = $(MAKE) --no-print-directory --keep-going --jobs 2 --output-sync
 FOLDERS := training host transforms
 PARTS := rest $(FOLDERS)
 PYTEST = pytest -q -p no:cacheprovider $(if $(filter rest,$*),$(FOLDERS:%=--ignore tests/%),tests/$*)
@@ -16,8 +17,8 @@ demo: .venv/installed
 
 # Each lane runs in parts, the longest first, so that two cores stay busy to the end.
 test:
-	$(MAKE) --no-print-directory --keep-going --jobs 2 --output-sync \
-		lint $(foreach part,$(PARTS),current-$(part) k80-$(part))
+	$(IN_PAIRS) lint .venv-k80/installed .venv-jax/installed
+	$(IN_PAIRS) $(foreach part,$(PARTS),current-$(part) k80-$(part))
 
 lint: .venv/developing
 	.venv/bin/ruff check
