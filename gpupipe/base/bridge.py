@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,8 +12,6 @@ import tensorflow as tf
 from gpupipe.base import lanes
 from gpupipe.base.lanes import HOST
 from gpupipe.base.tracing import traced
-
-_ALIGNMENT = 64  # bytes
 
 
 def constant(values: np.ndarray | tf.Tensor) -> tf.Tensor:
@@ -51,9 +48,22 @@ def _as_bytes(text: str | bytes) -> bytes:
 def call(
     method: Callable[..., Any], inputs: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]
 ) -> list[tf.Tensor]:
-    """Call a bound method from the graph, on NumPy values.
+    """Call a bound method from the graph, on copies of the inputs as NumPy values."""
+    types = [spec.dtype for spec in specs]
+    results = tf.numpy_function(_weakly(method), inputs, types, stateful=False)
+    results = results if isinstance(results, list | tuple) else [results]
+    for result, spec in zip(results, specs, strict=True):
+        result.set_shape(spec.shape)
+    return list(results)
 
-    Older TensorFlow keeps such callbacks for ever, so this one doesn't keep its object (and maybe
+
+def visit(method: Callable[..., None], inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """An op that calls a bound method on the tensors themselves, so that none is copied."""
+    return tf.py_function(_weakly(method), inputs, [])
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Older TensorFlow keeps callbacks for ever, so this one doesn't keep its object (and maybe
     gigabytes of pixels) alive. Whoever runs the graph must.
     """
     reference = weakref.WeakMethod(method)
@@ -65,11 +75,7 @@ def call(
             raise StopIteration("The gpupipe loader behind this dataset is gone. Keep a reference.")
         return alive(*values)
 
-    results = tf.numpy_function(forward, inputs, [spec.dtype for spec in specs], stateful=False)
-    results = results if isinstance(results, list | tuple) else [results]
-    for result, spec in zip(results, specs, strict=True):
-        result.set_shape(spec.shape)
-    return list(results)
+    return forward
 
 
 def attempt(work: Callable[[Any], Any], value: Any, otherwise: Any) -> Any:
@@ -97,14 +103,3 @@ def blank(specs: Any) -> Any:
 
 def without(entries: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: value for name, value in entries.items() if name not in names}
-
-
-def take_rows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`array[rows]`, aligned so that TensorFlow adopts the memory instead of copying it."""
-    if array.dtype == object:
-        return array.take(rows, axis=0)
-    shape = (len(rows), *array.shape[1:])
-    size = math.prod(shape) * array.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    taken = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(array.dtype).reshape(shape)
-    return array.take(rows, axis=0, out=taken, mode="clip")  # other modes go through a buffer

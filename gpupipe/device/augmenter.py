@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from gpupipe.device.clipping import warn_of_clipping
 from gpupipe.device.contract import as_tensor, check_batch, warn_of_aliasing
 from gpupipe.device.engines import ENGINES, Engine, choose_engine
 from gpupipe.device.pairs import has_pair
+from gpupipe.device.recycling import recycles
 from gpupipe.device.stage import Stage
 from gpupipe.device.store import DeviceStore
 from gpupipe.device.targets import TargetRules
@@ -110,8 +111,6 @@ class Augmenter:
                 "Every pass over host_dataset().map(augmenter) repeats the same order and draws, "
                 "and augments on the CPU. For model.fit, use loader.dataset()."
             )
-        if tf.executing_eagerly() and seed is None and self._is_full_batch_of_rows(batch):
-            return self._from_rows(dict(batch))
         with placement.scope(self._device):
             tensors = {
                 name: as_tensor(name, value) if name in self._inputs else value
@@ -135,15 +134,6 @@ class Augmenter:
             if views > 1:
                 tensors = {name: _repeated(name, value, views) for name, value in tensors.items()}
             return result | tensors
-
-    def _is_full_batch_of_rows(self, batch: Mapping[str, Any]) -> bool:
-        rows = batch.get(ROW) if self._store and not tf.distribute.has_strategy() else None
-        return rows is not None and len(rows) == self._batch_size
-
-    @functools.cached_property
-    def _from_rows(self) -> Callable[[Batch], Batch]:
-        """Gathering and augmenting as one call: for small images, Python is most of the time."""
-        return traced(self.__call__)
 
     def __repr__(self) -> str:
         return f"Augmenter({', '.join(map(repr, self._stage.transforms))})"
@@ -178,10 +168,13 @@ class Augmenter:
     def _run(self, batch: Batch) -> Batch:
         if lanes.inside_xla():
             self._inlined = True
+            if self._batch_size is not None:
+                # Fused with a gather before it, a loader's stage could round differently.
+                batch = {name: lanes.xla_barrier(value) for name, value in batch.items()}
             return self._stage.run(batch, fused=True, cpu=placement.is_cpu(self._device))
-        if self._batch_size is None or not tf.executing_eagerly():
-            return self._run_on_engine(batch)
         count = batch["key"].shape[0]
+        if self._batch_size is None or not (tf.executing_eagerly() or count == self._batch_size):
+            return self._run_on_engine(batch)
         if "weight" in self._inputs and "weight" not in batch:
             # Padding needs a weight, and batches with and without one would be compiled apart.
             result = self._run(batch | {"weight": tf.ones([count])})
@@ -227,6 +220,22 @@ class StageAugmenter(Augmenter):
     def engine_name(self) -> str | None:
         """The engine that passed its trial run, once there has been one."""
         return self._engine.name if self._engine else None
+
+    def result_spec(self, batch: Mapping[str, tf.TensorSpec]) -> dict[str, tf.TensorSpec]:
+        """What it makes of such a batch, found by tracing alone."""
+        trace = traced(self.__call__).get_concrete_function
+        results = lanes.eagerly(lambda: trace(dict(batch))).structured_outputs
+        return {name: tf.TensorSpec(each.shape, each.dtype) for name, each in results.items()}
+
+    def recycles(self, image: tf.TensorSpec) -> bool:
+        """Whether results like this go into reused memory, which only an eager call can do."""
+        return bool(self._engine and recycles(self._engine.call, image))
+
+    def gathering_from(self, store: DeviceStore | None) -> StageAugmenter:
+        """The same engine and compiles, for batches whose pixels lie in `store`."""
+        other = copy.copy(self)
+        other._store = store  # noqa: SLF001
+        return other
 
 
 @tf.function(

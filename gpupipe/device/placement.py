@@ -1,16 +1,13 @@
-"""Which device runs the stage, and getting batches there."""
+"""Which device runs the stage, and keeping tensors there."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from gpupipe.base import lanes
-from gpupipe.base.tracing import traced
 from gpupipe.transforms.base import Batch
 
 HOST = lanes.HOST
@@ -32,6 +29,11 @@ def find_device(wanted: str | None) -> str:
     )
 
 
+def end_for(device: str) -> str:
+    """Where a batch ends. Augmenting on the host, to spare a busy GPU, still ends on that GPU."""
+    return find_device(None) if device == HOST else device
+
+
 def is_cpu(device: str | None) -> bool:
     """Whether ops for `device` run on a CPU. Unlike `find_device`, this starts no GPU."""
     return "CPU" in device.upper() if device else not tf.config.get_visible_devices("GPU")
@@ -49,6 +51,14 @@ def scope(device: str | None) -> contextlib.AbstractContextManager[Any]:
     return tf.device(device)
 
 
+def memory_of(device: str) -> tuple[int, int]:
+    """The bytes in use on a GPU now, and the most so far. A CPU doesn't count them."""
+    if is_cpu(device):
+        return 0, 0
+    counts = tf.config.experimental.get_memory_info(device.removeprefix("/device:"))
+    return counts["current"], counts["peak"]
+
+
 def copy_to(device: str, batch: Batch) -> Batch:
     """A plain copy, for what is too large to page-lock. Text stays on the host."""
     if device == HOST:
@@ -57,58 +67,13 @@ def copy_to(device: str, batch: Batch) -> Batch:
         return {k: v if v.dtype == tf.string else tf.identity(v) for k, v in batch.items()}
 
 
-def upload(device: str, batch: Batch) -> Batch:
-    """A host batch on `device`, sent from page-locked memory so that a GPU computes meanwhile.
-
-    A plain copy goes through such memory only for tensors from TensorFlow's plain allocator. That
-    leaves out NumPy's, XLA's, slices, and all of them once oneDNN is on, as on newer Intel CPUs.
-    """
-    if device == HOST:
-        return batch
-
-    def send(value: tf.Tensor) -> tf.Tensor:
-        if not is_cpu(value.backing_device):  # such as pixels from a cache on the device
-            with tf.device(device):
-                return tf.identity(value)
-        with tf.device(HOST):
-            carried = as_type(value, carrier(value.dtype))
-        with tf.device(device):
-            return as_type(_sender(device, carried.dtype)(carried), value.dtype)
-
-    return {k: v if v.dtype == tf.string else send(v) for k, v in batch.items()}
-
-
-@functools.cache
-def _sender(device: str, dtype: tf.DType) -> Callable[[tf.Tensor], tf.Tensor]:
-    # TensorFlow page-locks the output of a CPU op that a GPU reads in the same graph. It takes one
-    # tensor at a time, because of several in one graph only the last was page-locked.
-    def send(value: tf.Tensor) -> tf.Tensor:
-        with tf.device(HOST):
-            copy = tf.raw_ops.DeepCopy(x=value)
-        with tf.device(device):
-            return tf.identity(copy)
-
-    return traced(send).get_concrete_function(tf.TensorSpec(None, dtype))
-
-
-def page_locked(batches: tf.data.Dataset) -> tf.data.Dataset:
-    """The same batches in page-locked memory, for where TensorFlow uploads them itself."""
-    keep = tf.autograph.experimental.do_not_convert
-    with tf.device(HOST):
-        # This op asks for such memory for its results, which `map` and `batch` don't.
-        singles = lanes.map_and_batch(batches, keep(lambda batch: batch), 1)
-        return singles.map(keep(lambda one: {k: tf.squeeze(v, 0) for k, v in one.items()}))
-
-
-def rows_of(batch: Batch, start: int | tf.Tensor, stop: int | tf.Tensor) -> Batch:
-    """Some rows of a host batch, for a device of their own."""
-    with tf.device(HOST):  # or the whole batch would go to the first GPU to be cut
-        return {name: value[start:stop] for name, value in batch.items()}
-
-
 def carrier(dtype: tf.DType) -> tf.DType:
     """The type in which to hand `dtype` to a `tf.function`, which takes int32 through the host."""
     return tf.uint32 if dtype == tf.int32 else dtype
+
+
+def carried(batch: Batch) -> Batch:
+    return {name: as_type(value, carrier(value.dtype)) for name, value in batch.items()}
 
 
 def as_type(value: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -61,6 +61,10 @@ class Recycling:
         return self._outputs[kind]
 
 
+def recycles(run: Any, image: tf.TensorSpec) -> bool:
+    return isinstance(run, Recycling) and _bytes(image) > _LARGE
+
+
 def _into(run: Any, scratch: list[tf.Variable], slot: tf.Variable, batch: Batch) -> Batch:
     with noting_stored() as stored:
         result = dict(run.python_function(batch))

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import lanes
-from gpupipe.device import placement
+from gpupipe.device import placement, words
 from gpupipe.transforms.base import Batch
-
-# What a type's bits are cut to shape as. Reshaping int32 would take it to host memory.
-_CARRIERS = {tf.bool: tf.uint8, tf.int32: tf.uint32}
 
 
 class DeviceStore:
@@ -25,25 +21,16 @@ class DeviceStore:
         }
         self._home = device
         with tf.device(placement.HOST):
-            words = {name: tf.constant(_as_words(array)) for name, array in arrays.items()}
-        self._copies = {device: placement.copy_to(device, words)}
+            held = {name: tf.constant(words.of_array(array)) for name, array in arrays.items()}
+        self._copies = {device: placement.copy_to(device, held)}
 
     def gather(self, rows: tf.Tensor) -> Batch:
         if lanes.in_v1_graph():
             raise ValueError(
                 'cache("device") would be baked into a TensorFlow 1 graph. Use cache("memory").'
             )
-        batch, count = {}, tf.shape(rows)[0]
-        for name, words in self._local_copy().items():
-            shape, dtype = self.specs[name].shape, self.specs[name].dtype
-            values = tf.bitcast(tf.gather(words, rows), _CARRIERS.get(dtype, dtype))
-            values = tf.reshape(values, [count, math.prod(values.shape[1:])])
-            values = tf.reshape(values[:, : math.prod(shape)], [count, *shape])
-            if dtype in _CARRIERS:
-                values = tf.cast(values, dtype) if dtype.is_bool else tf.bitcast(values, dtype)
-            values.set_shape([rows.shape[0], *shape])
-            batch[name] = values
-        return batch
+        gathered = {name: tf.gather(held, rows) for name, held in self._local_copy().items()}
+        return {name: words.as_rows(each, self.specs[name]) for name, each in gathered.items()}
 
     def _local_copy(self) -> Batch:
         scoped = tf.constant(0.0).device if tf.distribute.has_strategy() else ""
@@ -52,11 +39,3 @@ class DeviceStore:
             home = self._copies[self._home]
             self._copies[device] = lanes.eagerly(lambda: placement.copy_to(device, home))
         return self._copies[device]
-
-
-def _as_words(array: np.ndarray) -> np.ndarray:
-    """Each row's bytes as int64, which a GPU can gather. It can't gather uint8 or uint16."""
-    rows = np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
-    if spare := -rows.shape[1] % 8:
-        rows = np.pad(rows, [(0, 0), (0, spare)])
-    return rows.view(np.int64)

@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from gpupipe.base import bridge, lanes
-from gpupipe.device import placement
+from gpupipe.base import lanes
 from gpupipe.device.contract import warn_if_target_is_spoilt
 from gpupipe.errors import warn
 from gpupipe.host.cursor import Cursor
+from gpupipe.host.route import Route
 from gpupipe.plan.plan import Plan, Position
 from gpupipe.transforms.base import Batch
 
@@ -27,7 +28,7 @@ def augmented_dataset(cursor: Cursor, x: Any, y: Any, weight: str | None) -> tf.
         raise ValueError("Keras takes a sample_weight only beside a y. Name one, or leave it out.")
     names: Any = (x, y, weight)[: 1 + (y is not None) + (weight is not None)]
     names = names[0] if y is None and not tf.nest.is_nested(x) else _as_tuples(names)
-    entries = lanes.eagerly(lambda: built.augmenter(bridge.blank(built.batch_spec)))
+    entries = built.augmented_spec
     for name in tf.nest.flatten(names):
         if not isinstance(name, str) or name not in entries:
             raise ValueError(
@@ -43,30 +44,24 @@ def augmented_dataset(cursor: Cursor, x: Any, y: Any, weight: str | None) -> tf.
         )
         for name in tf.nest.flatten(names)
     }
-    augmenter, device, length = built.augmenter, built.device, _length(plan)
+    # Keras's metrics ignore weights, so they would count the padding. This route leaves it out.
+    route, length = Route(built.augmenter, built.device, list(specs)), _length(plan)
 
-    def prepare(batch: Batch) -> Any:
-        # Keras's metrics ignore weights, so they would count the padding.
-        count = int((batch["index"].numpy() >= 0).sum())
-        if count == 0:
-            return ()
-        if count < len(batch["index"]):
-            batch = {name: value[:count] for name, value in batch.items()}
-        batch = augmenter(placement.upload(device, batch))
-        with tf.device(lanes.HOST):
-            chosen = {
-                name: tf.cast(tf.identity(batch[name]), spec.dtype) for name, spec in specs.items()
-            }
-        return [tf.nest.map_structure(chosen.get, names)]
+    def element(batch: Batch) -> Any:
+        values = {
+            name: np.asarray(batch[name], s.dtype.as_numpy_dtype) for name, s in specs.items()
+        }
+        return tf.nest.map_structure(values.get, names)
 
     def one_pass() -> Iterator[Any]:
         if length and not plan.recipe.repeat:
             _start_at_first_batch(cursor, length)
-        batches = cursor.batches(prepare)
+        batches = cursor.batches(route)
         for number, batch in enumerate(batches, 1):
             if number == length:
                 next(batches, None)  # Keras never asks beyond the length, so end the epoch now
-            yield from batch
+            if len(next(iter(batch.values()))):
+                yield element(batch)
 
     options = tf.data.Options()
     options.autotune.enabled = False  # it would read ahead, and so move the loader's position

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
 from gpupipe.base import lanes
 from gpupipe.device import placement
-from gpupipe.device.augmenter import ROW, Augmenter, StageAugmenter
+from gpupipe.device.augmenter import ROW, StageAugmenter
 from gpupipe.errors import warn
 from gpupipe.host import memory
 from gpupipe.host.cache.filled import fill_cache
+from gpupipe.host.cache.promotion import Promotion, Watch
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.float_range import check_float_range
-from gpupipe.host.source_boxes import remember_keys
+from gpupipe.host.route import Route
 from gpupipe.host.stages.bad_samples import SkippedSamples, report_known_faults
 from gpupipe.plan import profile, settings, shuffle_quality
 from gpupipe.plan.caches import KeptSamples
@@ -25,9 +27,6 @@ from gpupipe.plan.recipe import Recipe
 from gpupipe.plan.settings import Speed
 from gpupipe.plan.unmoved import warn_of_unmoved_images
 from gpupipe.sources.numbering import warn_if_numbered_differently
-from gpupipe.transforms.base import Batch
-
-Prepare = Callable[[Batch], Batch]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +37,18 @@ class Built:
     origins: Mapping[str, str]  # where each speed setting came from
     profile: Profile | None
     augmenter: StageAugmenter
-    prepare: Prepare  # from a host batch to an augmented one on the device
+    promotion: Promotion | None = None  # where `cache("auto")` may move to the device
+    watch: Watch | None = None  # what tells when it may
+
+    @functools.cached_property
+    def route(self) -> Route:
+        """The consumer behind a loader's own loop."""
+        return Route(self.augmenter, self.device)
+
+    @functools.cached_property
+    def augmented_spec(self) -> dict[str, tf.TensorSpec]:
+        """The entries of a full batch, once it is augmented."""
+        return self.augmenter.result_spec(self.batch_spec)
 
     @property
     def plan(self) -> Plan:
@@ -51,6 +61,12 @@ class Built:
     @property
     def device(self) -> str:
         return placement.find_device(self.speed.device)
+
+    def watched(self) -> Built:
+        """With a `watch`, if it needs one. Call it right after the augmenter's trial run."""
+        if self.promotion is None:
+            return self
+        return replace(self, watch=Watch(self.device, self.augmented_spec, self.speed))
 
     def sharded(self, index: int, count: int) -> Built:
         """As if built with `shard(index, count)`, but with this one's cache and engine."""
@@ -100,7 +116,8 @@ def build(recipe: Recipe, seed: int, use_profile: bool = True) -> Built:
     warn_of_unmoved_images(plan, spec)
     augmenter = tried_augmenter(plan, spec, speed)
     skipped.warn_of_new()
-    return Built(host, spec, speed, origins, tuned, augmenter, on_device(augmenter, device))
+    promotion = Promotion(device) if Promotion.is_possible(host.plan, device) else None
+    return Built(host, spec, speed, origins, tuned, augmenter, promotion).watched()
 
 
 def _within_memory(
@@ -119,21 +136,8 @@ def _within_memory(
 
 def tried_augmenter(plan: Plan, spec: Mapping[str, tf.TensorSpec], speed: Speed) -> StageAugmenter:
     """An augmenter that has passed its trial run, on a batch like the real ones."""
-    store, size = plan.cache.store if plan.cache else None, plan.recipe.batch_size
-    augmenter = StageAugmenter(plan.stage, speed.engine, speed.device, size, store)
+    size = plan.recipe.batch_size
+    augmenter = StageAugmenter(plan.stage, speed.engine, speed.device, size, plan.store)
     inputs = {name: s for name, s in spec.items() if name in (ROW, *plan.stage.inputs(spec))}
     lanes.eagerly(lambda: augmenter({k: tf.zeros(s.shape, s.dtype) for k, s in inputs.items()}))
     return augmenter
-
-
-def on_device(augmenter: Augmenter, device: str) -> Prepare:
-    # Augmenting on the host, to spare a busy GPU, still ends with the batch on that GPU.
-    onward = placement.find_device(None) if device == placement.HOST else device
-
-    def prepare(batch: Batch) -> Batch:
-        augmented = augmenter(placement.upload(device, batch))
-        if onward != device:
-            augmented = placement.upload(onward, augmented)
-        return remember_keys(augmented, batch)
-
-    return prepare

@@ -3,26 +3,45 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 
 from gpupipe.base import lanes
-from gpupipe.base.bridge import without
-from gpupipe.device import placement
-from gpupipe.device.augmenter import ROW
 from gpupipe.errors import warn
 from gpupipe.host.built import Built
-from gpupipe.host.cache import promotion
+from gpupipe.host.cache.promotion import Wants
 from gpupipe.host.datasets import FOREVER, HostDatasets
-from gpupipe.host.feeder import Feeder
 from gpupipe.plan.plan import Position
+from gpupipe.plan.settings import Speed
 from gpupipe.plan.state import StateFormat
-from gpupipe.transforms.base import Batch
 
-Prepare = Callable[[Batch], Any]
+
+class Feed(Protocol):
+    position: Position  # after the batch that `next` last gave
+
+    def next(self) -> Any:
+        """The next batch, in its consumer's form, or None at the end of an epoch."""
+
+    def close(self) -> Any: ...
+
+
+class Consumer(Protocol):
+    """Takes a host half's batches to where they are used: a `Route`, or a Keras step."""
+
+    wants: Wants
+
+    def feed(self, host: HostDatasets, start: Position, stop: int, speed: Speed) -> Feed:
+        """The batches from `start` up to epoch `stop`, which start to be read at once."""
+
+
+@dataclass(frozen=True)
+class _Running:
+    feed: Feed
+    consumer: Consumer
+    host: HostDatasets
 
 
 @dataclass(eq=False)
@@ -35,16 +54,14 @@ class _Loop:
 
 
 class Cursor:
-    """Batches go through `prepare` on the feeder's thread. By default that augments them."""
+    """Its loops give what their consumer makes of each batch: by default, an augmented one."""
 
     def __init__(self, built: Built, start: Position = Position()) -> None:  # noqa: B008
         self.built = built
         self._position = start  # after the last batch delivered
         self._next_start = start
         self._loops: list[_Loop] = []  # those that are open, the oldest first
-        self._waiting: tuple[Feeder, Prepare] | None = None  # already running into the next epoch
-        self._may_move = True  # `cache("auto")` is offered to the device only once
-        self._on_device: HostDatasets | None = None
+        self._waiting: _Running | None = None  # already running into the next epoch
         self._workers: dict[tuple[int, int], Cursor] = {}
 
     @property
@@ -52,25 +69,25 @@ class Cursor:
         """Where the next loop will begin."""
         return self._next_start
 
-    def batches(self, prepare: Prepare | None = None) -> Iterator[Any]:
+    def batches(self, consumer: Consumer | None = None) -> Iterator[Any]:
         """The next epoch, or with `repeat()` all that follow. The position moves with them."""
         _require_eager()
-        loop = self._run(prepare or self.built.prepare)
+        loop = self._run(consumer or self.built.route)
         next(loop)  # it takes its epoch now, and from here on is told of every `seek`
         return loop
 
-    def epoch(self, n: int, prepare: Prepare | None = None) -> Iterator[Any]:
+    def epoch(self, n: int, consumer: Consumer | None = None) -> Iterator[Any]:
         """Epoch `n`, which starts to be read at once. The position doesn't move."""
         _require_eager()
-        built = self.built
-        feeder = self._new_feeder(Position(n), n + 1, prepare or built.prepare)
+        consumer = consumer or self.built.route
+        feed = consumer.feed(self._begin_pass(consumer), Position(n), n + 1, self.built.speed)
 
         def drain() -> Iterator[Any]:
             try:
-                yield from iter(feeder.next, None)
+                yield from iter(feed.next, None)
             finally:
-                feeder.close()
-            built.host.skipped.warn_of_new()
+                feed.close()
+            self._end_pass()
 
         return drain()
 
@@ -123,35 +140,33 @@ class Cursor:
         """A count of batches says nothing of which samples a service has delivered."""
         return Position(position.epoch) if self.built.recipe.service else position
 
-    def _run(self, prepare: Prepare) -> Generator[Any, None, None]:
-        loop, feeder = _Loop(self._next_start), None
+    def _run(self, consumer: Consumer) -> Generator[Any, None, None]:
+        loop, running = _Loop(self._next_start), None
         self._loops.append(loop)
         try:
             self._follow(loop)
             yield None
             while True:
-                if feeder is None or loop.was_moved:
+                if running is None or loop.was_moved:
                     if loop.was_moved:
                         loop.position, loop.was_moved = self._next_start, False
                         self._follow(loop)
-                    feeder = self._feeder(loop.position, prepare)
-                batch = feeder.next()
-                loop.position = feeder.position
+                    running = self._running_from(loop.position, consumer)
+                batch = running.feed.next()
+                loop.position = running.feed.position
                 if batch is not None:
                     loop.taken += 1
                     self._follow(loop)
                     yield batch
                     continue
                 self._position = self._next_start = loop.position
-                self.built.host.skipped.warn_of_new()
-                if self._moves_to_device():
-                    feeder = self._new_feeder(loop.position, FOREVER, prepare)
+                self._end_pass()
+                self._waiting, running = running, None
                 if not self.built.recipe.repeat:
-                    self._waiting = feeder, prepare
                     return
         except BaseException:
-            if feeder is not None:
-                feeder.close()
+            if running is not None:
+                running.feed.close()
             self._undo_peek(loop)
             raise
         finally:
@@ -166,35 +181,28 @@ class Cursor:
         if outer and not (left.was_moved or outer[-1].was_moved) and left.taken <= outer[-1].taken:
             self._follow(outer[-1])
 
-    def _feeder(self, start: Position, prepare: Prepare) -> Feeder:
+    def _running_from(self, start: Position, consumer: Consumer) -> _Running:
+        host = self._begin_pass(consumer)
         waiting, self._waiting = self._waiting, None
-        if waiting is not None and waiting[0].position == start and waiting[1] is prepare:
-            return waiting[0]
-        return self._new_feeder(start, FOREVER, prepare)
+        is_same = waiting and waiting.consumer is consumer and waiting.host is host
+        if waiting and is_same and waiting.feed.position == start:
+            return waiting
+        return _Running(consumer.feed(host, start, FOREVER, self.built.speed), consumer, host)
 
-    def _moves_to_device(self) -> bool:
-        """Whether `cache("auto")` has just been uploaded."""
-        if not self._may_move or not promotion.can_move(self.built.host, self.built.speed):
-            return False
-        self._may_move, self._on_device = False, promotion.moved(self.built.host, self.built.speed)
-        return self._on_device is not None
+    def _begin_pass(self, consumer: Consumer) -> HostDatasets:
+        """What the pass reads. A cache moves to the device only now, when it is sure to be read."""
+        built = self.built
+        if built.promotion is None or built.watch is None:
+            return built.host
+        given = (built.speed, consumer.wants, built.watch, self.stop_reading_ahead)
+        host = built.promotion.host_for(built.host, *given)
+        built.watch.begin()
+        return host
 
-    def _new_feeder(self, start: Position, stop: int, prepare: Prepare) -> Feeder:
-        self._moves_to_device()
-        built, host = self.built, self._on_device
-        # Several replicas each upload their own part, which is cheaper than passing it on.
-        is_shared = prepare is not built.prepare and len(tf.config.list_logical_devices("GPU")) > 1
-        if host is None or is_shared:
-            return Feeder(built.host, start, stop, built.speed, prepare)
-        assert host.plan.cache is not None and host.plan.cache.store is not None
-        store, device = host.plan.cache.store, built.device
-
-        def with_pixels(batch: Batch) -> Any:
-            with tf.device(device):
-                pixels = store.gather(placement.upload(device, {ROW: batch[ROW]})[ROW])
-            return prepare(without(batch, ROW) | pixels)
-
-        return Feeder(host, start, stop, built.speed, with_pixels)
+    def _end_pass(self) -> None:
+        self.built.host.skipped.warn_of_new()
+        if self.built.watch is not None:
+            self.built.watch.end()
 
 
 def _require_eager() -> None:

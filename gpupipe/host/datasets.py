@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import tensorflow as tf
 
 from gpupipe.base import lanes
+from gpupipe.base.buffers import Buffers
+from gpupipe.device import placement
 from gpupipe.errors import printable
 from gpupipe.host import threads
-from gpupipe.host.stages import host_stages
+from gpupipe.host.ending import Ending, plain_ending
+from gpupipe.host.memory import bytes_of
+from gpupipe.host.stages import host_stages, in_blocks
 from gpupipe.host.stages.bad_samples import SkippedSamples
-from gpupipe.host.stages.base import HostStage, Run, chain
+from gpupipe.host.stages.base import Gathering, HostStage, Run, chain, pixel_writers
 from gpupipe.host.stages.batch import USED, empty_batch
+from gpupipe.host.stages.blocks import Blocks
 from gpupipe.plan.plan import Plan, Position
 from gpupipe.plan.settings import AUTOTUNE, Speed
 from gpupipe.sources.reading import Sample
@@ -29,35 +35,78 @@ class HostDatasets:
     """Its datasets call back into its stages, so whoever runs one must keep it alive."""
 
     def __init__(
-        self, plan: Plan, skipped: SkippedSamples | None = None, lister: Lister = host_stages
+        self,
+        plan: Plan,
+        skipped: SkippedSamples | None = None,
+        lister: Lister = host_stages,
+        blocks: Blocks | None = None,
     ) -> None:
-        self.plan = plan
+        self.plan, self.blocks = plan, blocks
         self.skipped = skipped or SkippedSamples(plan.source)
         self.stages = list(lister(plan, self.skipped))
         self._traced: dict[tuple[bool, ...], Callable[[Numbers], tf.data.Dataset]] = {}
+        self._spec: dict[str, tf.TensorSpec] | None = None
+        self._in_blocks: HostDatasets | None = None
+        self._pinning: list[Gathering] = []
+        if (lister is host_stages or blocks) and not placement.is_cpu(None):
+            self._pinning = [s for s in pixel_writers(self.stages) if isinstance(s, Gathering)]
+        for stage in self._pinning:
+            stage.buffers = Buffers(is_locked=True)
 
     def batch_spec(self, speed: Speed) -> dict[str, tf.TensorSpec]:
         """The entries of a full batch. Tracing them also finds what is wrong with the plan."""
-        specs = self.marked(Position(), 0, speed, catches_errors=False).element_spec
-        return {
-            name: tf.TensorSpec([self.plan.recipe.batch_size, *spec.shape[1:]], spec.dtype)
-            for name, spec in specs.items()
-            if name != USED
-        }
+        if self._spec is None:
+            specs = self.marked(Position(), 0, speed, catches_errors=False).element_spec
+            self._spec = {
+                name: tf.TensorSpec([self.plan.recipe.batch_size, *spec.shape[1:]], spec.dtype)
+                for name, spec in specs.items()
+                if name != USED
+            }
+        return dict(self._spec)
+
+    def in_blocks(self, speed: Speed) -> HostDatasets:
+        """The same batches in blocks, or itself where there can be none."""
+        if self._in_blocks is None:
+            if (blocks := Blocks.of(self.plan, bytes_of(self.batch_spec(speed)))) is None:
+                return self
+            lister = functools.partial(in_blocks, blocks)
+            self._in_blocks = HostDatasets(self.plan, self.skipped, lister, blocks)
+        return self._in_blocks
 
     def marked(
-        self, start: Position, stop: int, speed: Speed, catches_errors: bool
+        self,
+        start: Position,
+        stop: int,
+        speed: Speed,
+        catches_errors: bool,
+        ending: Ending | None = None,
     ) -> tf.data.Dataset:
-        """Batches up to epoch `stop`, each with `USED`, and an empty one after each epoch."""
-        return self._dataset(start, stop, speed, catches_errors, marked=True)
+        """Batches up to epoch `stop`, each with `USED`, and an empty one after each epoch.
 
-    def plain(self, start: Position, speed: Speed, catches_errors: bool) -> tf.data.Dataset:
+        With an `ending`, they come as its `Load`s.
+        """
+        if self.blocks:
+            speed = replace(speed, prefetch=min(abs(speed.prefetch), 1))
+        size = self.plan.recipe.batch_size if self.blocks else None
+
+        def end(batches: tf.data.Dataset) -> tf.data.Dataset:
+            return ending.apply(batches, self._pinned(), size) if ending else batches
+
+        return self._dataset(start, stop, speed, catches_errors, True, end)
+
+    def plain(
+        self, start: Position, speed: Speed, catches_errors: bool, replicas: int = 1
+    ) -> tf.data.Dataset:
         """Just the batches, for other people's code: one epoch, or with `repeat()` all after it.
 
-        The numbers in `start` may be tensors.
+        Each is cut into a part for each of `replicas`. The numbers in `start` may be tensors.
         """
+
+        def end(batches: tf.data.Dataset) -> tf.data.Dataset:
+            return plain_ending(batches, self._pinned(), replicas)
+
         stop = FOREVER if self.plan.recipe.repeat else start.epoch + 1
-        return self.owning(self._dataset(start, stop, speed, catches_errors, marked=False))
+        return self.owning(self._dataset(start, stop, speed, catches_errors, False, end))
 
     def owning(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         """Make a dataset keep this object alive, since it may outlive its loader."""
@@ -69,7 +118,13 @@ class HostDatasets:
 
     @lanes.plain_shapes()
     def _dataset(
-        self, start: Position, stop: int, speed: Speed, catches_errors: bool, marked: bool
+        self,
+        start: Position,
+        stop: int,
+        speed: Speed,
+        catches_errors: bool,
+        marked: bool,
+        end: Callable[[tf.data.Dataset], tf.data.Dataset],
     ) -> tf.data.Dataset:
         given = {
             "epoch": start.epoch,
@@ -87,7 +142,11 @@ class HostDatasets:
             dataset = build({name: tf.cast(n, tf.int64) for name, n in tensors.items()})
             if speed.prefetch:
                 dataset = dataset.prefetch(speed.prefetch)
-            return dataset.with_options(threads.options(self.plan, speed))
+            return end(dataset).with_options(threads.options(self.plan, speed))
+
+    def _pinned(self) -> set[str]:
+        """The entries that a stage writes into page-locked memory, known once they are traced."""
+        return self._pinning[0].gathered if self._pinning else set()
 
     def _builder(
         self, names: Iterable[str], variant: tuple[bool, bool, bool]

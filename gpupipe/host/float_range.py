@@ -10,8 +10,8 @@ import tensorflow as tf
 from gpupipe.base import lanes
 from gpupipe.device.stage import Stage
 from gpupipe.errors import DataError, warn
+from gpupipe.host.conveyor import first_batch
 from gpupipe.host.datasets import HostDatasets
-from gpupipe.host.feeder import first_batch
 from gpupipe.plan import probe
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.settings import Speed

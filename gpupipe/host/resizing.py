@@ -9,7 +9,7 @@ from gpupipe.base.arguments import Size
 from gpupipe.base.draws import Draws
 from gpupipe.decoding.options import Decode
 from gpupipe.device.stage import Stage
-from gpupipe.host.built import Built, on_device, tried_augmenter
+from gpupipe.host.built import Built, tried_augmenter
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.transforms.base import Step, Transform
 from gpupipe.transforms.crops import Resize
@@ -50,10 +50,7 @@ def resized(built: Built, size: Size) -> Built:
     host = HostDatasets(plan, built.host.skipped)
     spec = host.batch_spec(speed)
     augmenter = tried_augmenter(plan, spec, speed)
-    prepare = on_device(augmenter, built.device)
-    return replace(
-        built, host=host, batch_spec=spec, speed=speed, augmenter=augmenter, prepare=prepare
-    )
+    return replace(built, host=host, batch_spec=spec, speed=speed, augmenter=augmenter).watched()
 
 
 def _has_size(transform: Transform) -> bool:

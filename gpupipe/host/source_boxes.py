@@ -25,13 +25,13 @@ _TICKS = np.linspace(0, 1, 9, dtype=np.float32)
 _ACROSS, _DOWN = np.array([(u, v) for u in _TICKS for v in _TICKS if {u, v} & {0, 1}]).T
 
 
-def remember_keys(augmented: base.Batch, host: base.Batch) -> base.Batch:
+def remember_keys(augmented: base.Batch, keys: Any) -> base.Batch:
     """Keep the keys that a batch's draws came from on its `index`, as Keras keeps masks.
 
     As an entry of their own, they would reach every model that takes the whole batch.
     """
     if "index" in augmented:
-        setattr(augmented["index"], _KEYS, host.get("key"))
+        setattr(augmented["index"], _KEYS, keys)
     return augmented
 
 

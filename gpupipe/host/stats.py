@@ -8,8 +8,8 @@ import numpy as np
 
 from gpupipe.device.stage import Stage
 from gpupipe.device.warp import white_of
+from gpupipe.host.conveyor import deliveries
 from gpupipe.host.datasets import HostDatasets
-from gpupipe.host.feeder import deliveries
 from gpupipe.plan import settings
 from gpupipe.plan.plan import Plan, Position
 from gpupipe.plan.recipe import Recipe

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
-from gpupipe.base import bridge, machine
+from gpupipe.base import machine
+from gpupipe.base.buffers import Allocate, aligned, take_rows
 from gpupipe.device.store import DeviceStore
 from gpupipe.sources.reading import RowReader
 
@@ -67,9 +68,11 @@ class KeptSamples:
         held[held] = slots[indices[held]] >= 0
         return held
 
-    def take(self, indices: np.ndarray, names: tuple[str, ...] | None = None) -> Arrays:
+    def take(
+        self, indices: np.ndarray, names: Iterable[str] | None = None, empty: Allocate = aligned
+    ) -> Arrays:
         rows = self._slots[indices]
-        return {k: bridge.take_rows(self._arrays[k], rows) for k in names or self.specs}
+        return {k: take_rows(self._arrays[k], rows, empty) for k in names or self.specs}
 
     def add(
         self, indices: np.ndarray, samples: Mapping[str, np.ndarray], usable: np.ndarray

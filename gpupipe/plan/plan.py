@@ -16,6 +16,7 @@ from gpupipe.decoding.options import WHOLE, Decode
 from gpupipe.decoding.patches import Patch
 from gpupipe.device.pairs import Pair
 from gpupipe.device.stage import Stage
+from gpupipe.device.store import DeviceStore
 from gpupipe.plan.caches import FilledCache, KeptSamples
 from gpupipe.plan.recipe import Recipe
 from gpupipe.sources.pairs import pair_of
@@ -74,6 +75,11 @@ class Plan:
             return self.cache.reader
         recipe = self.recipe
         return self.source.reader(recipe.service is not None or recipe.shuffle_kind == "buffer")
+
+    @property
+    def store(self) -> DeviceStore | None:
+        """What holds the pixels, if they are on the device."""
+        return self.cache.store if self.cache else None
 
     @functools.cached_property
     def stage(self) -> Stage:

@@ -31,7 +31,7 @@ def _rows(built: Built) -> Iterator[Row]:
     yield "", "", _contents(plan)
     if plan.cache is not None:
         yield from _host_rows(once_for_each_sample(replace(plan, cache=None)), setting, _HOST)
-        yield "cache", device if plan.cache.store else _HOST, f"{plan.recipe.cache}, by build()"
+        yield "cache", device if plan.store else _HOST, f"{plan.recipe.cache}, by build()"
     yield from _host_rows(built.host.stages, setting, _HOST)
     if built.origins["cache"] == "profile" and built.speed.cache is None:
         yield "", "", "the profile would keep the decoded samples, but memory is too short"

@@ -9,8 +9,8 @@ from PIL.Image import Image
 
 from gpupipe.device.augmenter import StageAugmenter
 from gpupipe.device.stage import Stage
+from gpupipe.host.conveyor import first_batch
 from gpupipe.host.datasets import HostDatasets
-from gpupipe.host.feeder import first_batch
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.settings import Speed
 from gpupipe.show.drawing import draw_preview

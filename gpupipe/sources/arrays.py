@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import storage
+from gpupipe.base.buffers import Allocate, aligned, take_rows
 from gpupipe.sources import listing
 from gpupipe.sources.labels import LabelColumn, digest_column
 from gpupipe.sources.reading import RowReader, floats_of
@@ -38,11 +39,12 @@ class ArraySource(Source):
 
     def reader(self, in_sequence: bool) -> RowReader:
         why = "the samples of from_arrays live in this process"
-        return RowReader(self.payload, self.take, floats_of(self.payload), why)
+        return RowReader(self.payload, self.take, floats_of(self.payload), why, take_into=self.take)
 
-    def take(self, indices: np.ndarray) -> dict[str, np.ndarray]:
+    def take(self, indices: np.ndarray, empty: Allocate = aligned) -> dict[str, np.ndarray]:
+        types = {entry: spec.dtype.as_numpy_dtype for entry, spec in self.payload.items()}
         return {
-            entry: array[indices].astype(self.payload[entry].dtype.as_numpy_dtype, copy=False)
+            entry: take_rows(array, indices, empty).astype(types[entry], copy=False)
             for entry, array in self.arrays.items()
         }
 

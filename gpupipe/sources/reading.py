@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import bridge, lanes
+from gpupipe.base.buffers import Allocate, Buffers
 from gpupipe.errors import DataError
 
 Sample = dict[str, tf.Tensor]
@@ -75,21 +76,23 @@ class RowReader(Reader):
     needs_python: str | None = "its samples live in this process"
     warning: str | None = None
     defects: Mapping[int, str] = field(default_factory=dict)  # an array can't be left empty
+    # `take`, where it can write straight into the memory that it is given.
+    take_into: Callable[[np.ndarray, Allocate], Mapping[str, np.ndarray]] | None = None
     seeks = True
 
-    def read(self, chunk: Sample) -> Sample:
-        """Add a chunk's payloads, by way of Python so that no array becomes part of a graph."""
+    @property
+    def chunk_specs(self) -> dict[str, tf.TensorSpec]:
+        """What `read` gives."""
         specs = {name: tf.TensorSpec([None, *s.shape], s.dtype) for name, s in self.specs.items()}
         if self.may_hold_nan or self.defects:
             specs[PROBLEM] = tf.TensorSpec([None], tf.string)
-        if not specs:
-            return chunk
-        values = bridge.call(self._take, [chunk["index"]], [*specs.values()])
-        return chunk | dict(zip(specs, values, strict=True))
+        return specs
 
-    def _take(self, indices: np.ndarray) -> list[np.ndarray]:
-        taken = self.take(indices)
-        values = [taken[name] for name in self.specs]
+    def read(self, indices: np.ndarray, memory: Buffers | None) -> list[np.ndarray]:
+        """These samples' payloads, with the large ones in `memory` if there is any."""
+        into = self.take_into
+        taken = into(indices, memory.empty) if memory and into else self.take(indices)
+        values = [memory.holding(taken[name]) if memory else taken[name] for name in self.specs]
         if not (self.may_hold_nan or self.defects):
             return values
         reasons = (self.defects.get(index, "") for index in indices.tolist())

@@ -10,14 +10,12 @@ from typing import Any
 import tensorflow as tf
 
 from gpupipe.base import arguments, lanes
-from gpupipe.base.lanes import HOST, callers, plain_shapes
-from gpupipe.device import placement
+from gpupipe.base.lanes import HOST, callers
 from gpupipe.errors import warn
 from gpupipe.host.built import Built
 from gpupipe.loader import Loader, cursor_of
 from gpupipe.pipeline import Pipeline, built_once
 from gpupipe.plan.plan import Plan, Position
-from gpupipe.transforms.base import Batch
 
 TRAIN = "train"  # tf.estimator.ModeKeys.TRAIN
 WRAPPED = ("gpupipe", "wrapped")  # a collection in the graphs that `wrap_model_fn` augments in
@@ -55,17 +53,13 @@ def input_fn(
         context = input_context or tf.distribute.InputContext()
         built, passes = worker(context.input_pipeline_id, context.num_input_pipelines)
         start = _position(built.plan, _steps_taken(mode, config) if given is None else given)
+        replicas = context.num_replicas_in_sync // context.num_input_pipelines
         if lanes.in_v1_graph():
             tf.compat.v1.add_to_collection(Built, built)
             callers.around_next_model_fn(_naming_the_wrapper)
-            batches = _batches_from(built, start)
+            batches = _batches_from(built, start, replicas)
         else:
-            batches = _epoch_by_epoch(built, start, passes)
-        batches = _for_replicas(
-            batches, context.num_replicas_in_sync // context.num_input_pipelines
-        )
-        if not placement.is_cpu(None):
-            batches = placement.page_locked(batches)
+            batches = _epoch_by_epoch(built, start, replicas, passes)
         if not built.recipe.repeat:
             return batches
         # Knowing that, a strategy doesn't ask all workers in every step whether their data ended.
@@ -129,9 +123,9 @@ def _position(plan: Plan, step: int) -> Position:
     return plan.position(*divmod(step, plan.steps))
 
 
-def _batches_from(built: Built, start: Position) -> tf.data.Dataset:
+def _batches_from(built: Built, start: Position, replicas: int) -> tf.data.Dataset:
     # No feeder stands by to retry a file on which the decoder fails, so the graph must catch that.
-    return built.host.plain(start, built.speed, catches_errors=True)
+    return built.host.plain(start, built.speed, catches_errors=True, replicas=replicas)
 
 
 def _counter() -> tf.Variable:
@@ -139,7 +133,9 @@ def _counter() -> tf.Variable:
         return tf.Variable(0, dtype=tf.int64, trainable=False)
 
 
-def _epoch_by_epoch(built: Built, start: Position, passes: tf.Variable) -> tf.data.Dataset:
+def _epoch_by_epoch(
+    built: Built, start: Position, replicas: int, passes: tf.Variable
+) -> tf.data.Dataset:
     """A strategy calls a dataset function once, so the dataset itself must move on."""
 
     @tf.autograph.experimental.do_not_convert
@@ -147,31 +143,8 @@ def _epoch_by_epoch(built: Built, start: Position, passes: tf.Variable) -> tf.da
         earlier = passes.assign_add(1) - 1
         resumes = tf.cast(tf.equal(earlier, 0), tf.int64)
         place = Position(start.epoch + earlier, start.step * resumes, start.sample * resumes)
-        return _batches_from(built, place)
+        return _batches_from(built, place, replicas)
 
-    options = _batches_from(built, start).options()  # only the outermost dataset's are heeded
+    options = _batches_from(built, start, replicas).options()  # only the outermost count
     with tf.device(HOST):
         return built.host.owning(tf.data.Dataset.range(1).flat_map(one_pass).with_options(options))
-
-
-@plain_shapes()
-def _for_replicas(batches: tf.data.Dataset, replicas: int) -> tf.data.Dataset:
-    """Each batch as `replicas` nearly equal parts, so that a batch stays one step."""
-    if replicas == 1:
-        return batches
-    size = batches.element_spec["index"].shape[0]
-    rows = size // replicas if size and size % replicas == 0 else None
-
-    @tf.autograph.experimental.do_not_convert
-    def part(number: tf.Tensor, batch: Batch) -> Batch:
-        count, replica = tf.size(batch["index"], tf.int64), number % replicas
-        start, stop = (-(-count * edge // replicas) for edge in (replica, replica + 1))
-        own = placement.rows_of(batch, start, stop)
-        return {k: tf.ensure_shape(v, [rows, *v.shape[1:]]) for k, v in own.items()}
-
-    @tf.autograph.experimental.do_not_convert
-    def copies(batch: Batch) -> tf.data.Dataset:
-        return tf.data.Dataset.from_tensors(batch).repeat(replicas)
-
-    with tf.device(HOST):
-        return batches.flat_map(copies).enumerate().map(part)

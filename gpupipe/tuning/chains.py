@@ -16,12 +16,9 @@ from gpupipe.tuning.rig import Rig
 def chain_timer(rig: Rig, transforms: Sequence[Transform]) -> Callable[[float], float]:
     """Compiles `transforms` in place of the pipeline's. Gives a function from seconds to a rate."""
     plan, speed = rig.plan, rig.built.speed
-    stage, store = (
-        replace(plan.stage, transforms=tuple(transforms)),
-        plan.cache.store if plan.cache else None,
-    )
-    augmenter = StageAugmenter(stage, speed.engine, speed.device, store=store)
-    batch = placement.upload(rig.built.device, rig.host_batch)
+    stage = replace(plan.stage, transforms=tuple(transforms))
+    augmenter = StageAugmenter(stage, speed.engine, speed.device, store=plan.store)
+    batch = placement.copy_to(rig.built.device, rig.host_batch)
     rig.limits.within(lambda: augmenter(batch))
 
     def rate(seconds: float) -> float:

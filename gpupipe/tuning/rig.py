@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from gpupipe.device import placement
 from gpupipe.device.augmenter import StageAugmenter
-from gpupipe.host.built import Built, Prepare, on_device, tried_augmenter
+from gpupipe.host.built import Built, tried_augmenter
 from gpupipe.host.datasets import HostDatasets
+from gpupipe.host.route import Route
 from gpupipe.plan.caches import KeptSamples
 from gpupipe.plan.plan import ECHO_WINDOW, Plan
 from gpupipe.plan.settings import Speed
@@ -32,12 +33,12 @@ class Rig:
         self.built, self.step, self.plan = built, step, built.plan
         self.limits = Limits()
         self._augmenters = {self._device_stage(built.speed): built.augmenter}
-        self._warm: set[tuple[str, str]] = set()
+        self._routes: dict[tuple[str, str], Route] = {}
 
     def rate(self, speed: Speed, seconds: float) -> float:
         """Samples a second, from the source to the end of the consumer's step."""
-        prepare = self.prepare(speed)
-        with running(self.host(speed), self.timed(speed), self.limits, prepare) as batches:
+        route = self.route(speed)
+        with running(self.host(speed), self.timed(speed), self.limits, route) as batches:
             # An echo's batches come in bursts, so only whole windows show its rate.
             group = 1 if self.plan.recipe.echo == 1 else self.plan.recipe.echo * ECHO_WINDOW
             rate = steady_rate(consumed(batches, self.step), seconds, group) / self.plan.stage.views
@@ -98,7 +99,7 @@ class Rig:
             return next(batch for batch in batches if rows_of(batch))
 
     def is_compiled(self, speed: Speed) -> bool:
-        return self._device_stage(speed) in self._warm
+        return self._device_stage(speed) in self._routes
 
     def augmenter(self, speed: Speed) -> StageAugmenter:
         key = self._device_stage(speed)
@@ -107,15 +108,20 @@ class Rig:
             self._augmenters[key] = self.limits.within(build)
         return self._augmenters[key]
 
-    def prepare(self, speed: Speed) -> Prepare:
-        """The device stage for these settings, compiled for the full and the last batch."""
+    def route(self, speed: Speed) -> Route:
+        """The way to the device for these settings, compiled for the full and the last batch."""
         key = self._device_stage(speed)
-        prepare = on_device(self.augmenter(speed), key[1])
-        if key not in self._warm:
-            for _ in consumed(map(prepare, self._batch_shapes()), self.step):
+        if key not in self._routes:
+            for _ in consumed((self.augmented(speed, b) for b in self._batch_shapes()), self.step):
                 pass
-            self._warm.add(key)
-        return prepare
+            self._routes[key] = Route(self.augmenter(speed), key[1])
+        return self._routes[key]
+
+    def augmented(self, speed: Speed, batch: Batch) -> Batch:
+        """One host batch as a loader would give it, though by plain copies."""
+        device = placement.find_device(speed.device)
+        augmented = self.augmenter(speed)(placement.copy_to(device, batch))
+        return placement.copy_to(placement.end_for(device), augmented)
 
     def _batch_shapes(self) -> list[Batch]:
         plan, batch = self.plan, self.host_batch

@@ -15,8 +15,10 @@ from typing import TypeVar
 import psutil
 
 from gpupipe.base import machine
+from gpupipe.host.conveyor import deliveries
 from gpupipe.host.datasets import FOREVER, HostDatasets
 from gpupipe.host.feeder import Feeder
+from gpupipe.host.route import Route
 from gpupipe.plan.plan import Position
 from gpupipe.plan.settings import Speed
 from gpupipe.sources.reading import Sample
@@ -63,14 +65,19 @@ class Limits:
 
 @contextlib.contextmanager
 def running(
-    host: HostDatasets, speed: Speed, limits: Limits, prepare: Callable[[Sample], Sample] = dict
+    host: HostDatasets, speed: Speed, limits: Limits, route: Route | None = None
 ) -> Iterator[Iterator[Sample]]:
-    """Endless batches, as a loader would make them. They raise `OutOfTime` or `MemoryError`."""
+    """Endless batches, augmented if there is a route. They raise `OutOfTime` or `MemoryError`."""
     if limits.left() <= 0:
         raise OutOfTime
     process = psutil.Process()
     ceiling = process.memory_info().rss + limits.memory + _TENSORFLOW_BYTES
-    feeder = Feeder(host, Position(next(_epochs)), FOREVER, speed, prepare)
+    start = Position(next(_epochs))
+    if route is None:
+        singles = ([each] for each in deliveries(host, start, FOREVER, speed))
+        feeder = Feeder(singles, start, speed.device_prefetch)
+    else:
+        feeder = route.feed(host, start, FOREVER, speed)
 
     def batches() -> Iterator[Sample]:
         glance = 0.0

@@ -10,10 +10,14 @@ from typing import Any
 
 import numpy as np
 import psutil
+import tensorflow as tf
 
 from gpupipe.base import arguments
 from gpupipe.base.bridge import without
+from gpupipe.base.tracing import traced
 from gpupipe.device import placement
+from gpupipe.device.arrival import sent_from_host
+from gpupipe.device.parcel import Layout
 from gpupipe.host.built import Built
 from gpupipe.plan.settings import Speed
 from gpupipe.transforms.base import Batch
@@ -155,19 +159,28 @@ class StageTimer:
 
     def _device_rate(self, stage: str, speed: Speed, seconds: float) -> float:
         rig = self._rig
-        prepare, batch, views = rig.prepare(speed), rig.host_batch, rig.plan.stage.views
+        rig.route(speed)  # which compiles
+        batch, views = rig.host_batch, rig.plan.stage.views
         device, gpu = placement.find_device(speed.device), placement.find_device(None)
         if stage == "model":
-            batches = consumed(itertools.repeat(prepare(batch)), rig.step)
+            batches = consumed(itertools.repeat(rig.augmented(speed, batch)), rig.step)
         elif stage == "augment":
             augmenter = rig.augmenter(speed)
-            batches = map(augmenter, itertools.repeat(placement.upload(device, batch)))
+            batches = map(augmenter, itertools.repeat(placement.copy_to(device, batch)))
         elif device == placement.HOST:  # what crosses is the augmented batch
-            augmented = rig.augmenter(speed)(batch)
-            batches = (placement.upload(gpu, augmented) for _ in itertools.count())
+            batches = _sent_again_and_again(rig.augmenter(speed)(batch), gpu)
         else:
-            batches, views = (placement.upload(device, batch) for _ in itertools.count()), 1
+            batches, views = _sent_again_and_again(batch, device), 1
         return steady_rate(rig.limits.watched(batches), seconds) / views
+
+
+def _sent_again_and_again(batch: Batch, device: str) -> Iterator[Batch]:
+    numbers = {name: value for name, value in batch.items() if value.dtype != tf.string}
+    layout = Layout.of(numbers, crosses=True)
+    send = traced(lambda entries: sent_from_host(layout, entries, device))
+    while True:
+        send(numbers)
+        yield batch
 
 
 def _disk_bytes() -> int | None:

@@ -41,7 +41,8 @@ class Tuner:
         self.given = {name for name, origin in rig.built.origins.items() if origin == "given"}
         self._baseline = rig.built.speed
         self._timer = StageTimer(rig)
-        augmented = rig.prepare(self._baseline)(rig.host_batch)
+        rig.route(self._baseline)
+        augmented = rig.augmented(self._baseline, rig.host_batch)
         self._footprint = Footprint(
             self._plan, probe.sample_bytes(self._plan), *map(bytes_of, (rig.host_batch, augmented))
         )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -60,6 +61,39 @@ def map_and_batch(dataset: tf.data.Dataset, function: Any, size: int) -> tf.data
     """The fused op, whose public name logs that it is deprecated. It drops a short last batch."""
     fused = private("tensorflow.python.data.experimental.ops.batching", "_MapAndBatchDataset")
     return fused(dataset, function, size, num_parallel_calls=1, drop_remainder=True)
+
+
+def without_checks(function: Any) -> Callable[..., list[tf.Tensor]]:
+    """A concrete function from flat tensors to flat tensors, called as directly as an op is.
+
+    Its own call spends longer on matching the arguments than a small batch takes to augment.
+    """
+    context = private(_CONTEXT, "context")()
+    execute = private("tensorflow.python.eager", "execute")
+    attributes = tuple(itertools.chain(*context.function_call_options.as_attrs().items()))
+    captured, outputs = function.captured_inputs, len(function.outputs)
+
+    def call(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        return execute.execute(function.name, outputs, [*inputs, *captured], attributes, context)
+
+    return call
+
+
+def staying_put(results: T) -> T:
+    """Return this from a traced function, and each result stays on the device of its last op.
+
+    TensorFlow passes each through one more op, which it would put on the first GPU.
+    """
+    if not tf.executing_eagerly():
+        add = private(tf.compat.v1.get_default_graph(), "_add_device_to_stack")
+        add(lambda op: op.inputs[0].device if op.type == "Identity" else op.device)
+    return results
+
+
+def call_unchecked(function: Any, arguments: Any) -> Any:
+    """Call a concrete function without matching the arguments against its signature."""
+    flat = tf.nest.flatten(arguments, expand_composites=True)
+    return private(function, "_call_flat")(flat, function.captured_inputs)
 
 
 def wants_determinism() -> bool:

@@ -9,9 +9,12 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from gpupipe.base import bridge, lanes, machine, storage
+from gpupipe.base import lanes, machine, storage
+from gpupipe.base.buffers import Allocate, aligned, take_rows
 from gpupipe.device import placement
+from gpupipe.device.engines import gist
 from gpupipe.device.store import DeviceStore
+from gpupipe.errors import warn
 from gpupipe.host.cache import disk
 from gpupipe.host.cache.filling import Filling
 from gpupipe.host.stages.bad_samples import SkippedSamples
@@ -35,7 +38,12 @@ def fill_cache(plan: Plan, skipped: SkippedSamples, speed: Speed) -> FilledCache
     if where not in ("memory", "device"):
         return _holding(*disk.open_or_fill(where, filling))
     arrays = _in_memory(filling, where, speed)
-    return _holding(arrays) if where == "memory" else on_device(plan, arrays, speed)
+    if where == "device":
+        try:
+            return on_device(plan, dict(arrays), speed)
+        except tf.errors.OpError as error:  # a copy with no room is an internal error
+            warn(f'cache("device") stays in memory, because its upload failed: {gist(error)}.')
+    return _holding(arrays)
 
 
 def on_device(plan: Plan, arrays: Arrays, speed: Speed) -> FilledCache:
@@ -52,17 +60,18 @@ def _holding(arrays: Arrays, verify: Callable[[np.ndarray], None] | None = None)
     """`verify` checks rows that lie on a disk."""
     indices = np.array(arrays.pop("index"))
 
-    def take(wanted: np.ndarray) -> Arrays:
+    def take(wanted: np.ndarray, empty: Allocate = aligned) -> Arrays:
         rows = np.searchsorted(indices, wanted)
         if verify is not None:
             verify(rows)
-        return {name: bridge.take_rows(array, rows) for name, array in arrays.items()}
+        return {name: take_rows(array, rows, empty) for name, array in arrays.items()}
 
     specs = {
         name: tf.TensorSpec(array.shape[1:], tf.string if array.dtype == object else array.dtype)
         for name, array in arrays.items()
     }
-    return FilledCache(indices, RowReader(specs, take), 0 if verify else bytes_held(arrays))
+    reader = RowReader(specs, take, take_into=take)
+    return FilledCache(indices, reader, 0 if verify else bytes_held(arrays))
 
 
 def _in_memory(filling: Filling, where: str, speed: Speed) -> Arrays:
@@ -70,7 +79,8 @@ def _in_memory(filling: Filling, where: str, speed: Speed) -> Arrays:
     if where == "device":
         rooms["memory"] //= 2  # the upload goes through a second copy
         device = placement.find_device(speed.device)
-        if (free := free_on(device, "current")) is not None:
+        if not placement.is_cpu(device):
+            free = lanes.memory_limit(device) - placement.memory_of(device)[0]
             rooms[f"memory on {device}"] = int(free * _SHARE_OF_FREE)
 
     def require_room(needed: int, count: int, qualifier: str = "") -> None:
@@ -104,11 +114,3 @@ def _in_memory(filling: Filling, where: str, speed: Speed) -> Arrays:
             arrays[name][done : done + len(values)] = values
         done += len(chunk["index"])
     return {name: array[:done] for name, array in arrays.items()}
-
-
-def free_on(device: str, at: str) -> int | None:
-    """A GPU's spare bytes at the `"current"` moment, or at its `"peak"` so far."""
-    if "GPU" not in device:
-        return None
-    in_use = tf.config.experimental.get_memory_info(device.removeprefix("/device:"))[at]
-    return lanes.memory_limit(device) - in_use

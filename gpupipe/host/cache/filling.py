@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from gpupipe.errors import DataError
+from gpupipe.host.conveyor import deliveries, first_batch
 from gpupipe.host.datasets import HostDatasets
-from gpupipe.host.feeder import deliveries, first_batch
 from gpupipe.host.stages import decoded_batches
 from gpupipe.host.stages.bad_samples import SkippedSamples
 from gpupipe.host.stages.compress import likely_bytes

@@ -2,44 +2,156 @@
 
 from __future__ import annotations
 
-import contextlib
+import gc
 import math
-from dataclasses import replace
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
 from gpupipe.base import lanes, machine
 from gpupipe.device import placement
-from gpupipe.host.cache.filled import free_on, on_device
+from gpupipe.host.cache.filled import on_device
 from gpupipe.host.datasets import HostDatasets
+from gpupipe.host.ending import entries_for
+from gpupipe.host.memory import bytes_of
+from gpupipe.plan.caches import FilledCache
+from gpupipe.plan.plan import Plan
 from gpupipe.plan.settings import Speed
 
-_SHARE_OF_SPARE = 0.5  # of what the device had free at its fullest moment
+_SHARE_OF_SPARE = 0.5  # of what the device has free at its fullest moment
+# What ran beside a plain loop may have been a forward pass, and training may need this many times
+# as much.
+_GROWTH = 4
+_SLACK = 8 << 20  # bytes, for blocks of batches and the allocator's rounding
 
 
-def can_move(host: HostDatasets, speed: Speed) -> bool:
-    plan, recipe = host.plan, host.plan.recipe
-    if recipe.cache != "auto" or plan.kept is None or not plan.kept.is_complete:
-        return False
-    needs_host = recipe.maps[recipe.cached_maps :] or recipe.cache_quality or plan.defers_patches
-    has_device = placement.find_device(speed.device) != placement.HOST
-    return plan.reads_by_index and has_device and not needs_host
+@dataclass(frozen=True)
+class Wants:
+    """What a consumer would read from a cache on a device."""
+
+    device: str | None  # None if it would read nothing there
+    names: Collection[str] | None = None  # the entries that it ends up with, if not all
+    # Whether the model has taken a training step. With None, the device's memory must show it.
+    has_trained: Callable[[], bool] | None = None
 
 
-def moved(host: HostDatasets, speed: Speed) -> HostDatasets | None:
-    """The same batches with `ROW` in place of their pixels. None if those don't fit there."""
-    plan, kept = host.plan, host.plan.kept
-    assert kept is not None and plan.rows is not None
-    spare = free_on(placement.find_device(speed.device), "peak")
-    if spare is not None and kept.used > _SHARE_OF_SPARE * spare:
-        return None
-    # On its way up, the data passes through two more copies on the host.
-    if 2 * kept.used > min(machine.free_memory() / 2, (speed.ram_budget or math.inf) - kept.used):
-        return None
-    if kept.specs["image"].shape.rank == 2:  # the host gives each such batch its channel axis
-        return None
-    with contextlib.suppress(MemoryError, tf.errors.ResourceExhaustedError):
-        arrays = kept.take(plan.rows) | {"index": plan.rows}
-        cache = lanes.eagerly(lambda: on_device(plan, arrays, speed))
-        return HostDatasets(replace(plan, kept=None, cache=cache), host.skipped)
-    return None
+class Watch:
+    """Tells from a GPU's memory whether a model ran during a pass over one loader."""
+
+    def __init__(self, device: str, augmented: Mapping[str, tf.TensorSpec], speed: Speed) -> None:
+        """Made right after the stage's trial run, whose peak shows what one batch takes."""
+        self._device = device
+        now, peak = placement.memory_of(device)
+        self._own = peak - now + (speed.device_prefetch + 2) * bytes_of(augmented) + _SLACK
+        self._at_start = 0  # bytes in use
+        self._with_model: int | None = None  # the same, after a pass that a model ran beside
+
+    def begin(self) -> None:
+        self._at_start = placement.memory_of(self._device)[0]
+
+    def end(self) -> None:
+        now, peak = placement.memory_of(self._device)
+        if peak > self._at_start + self._own:
+            self._with_model = now
+
+    def has_seen_the_model(self) -> bool:
+        """False again if another model has come since."""
+        if placement.is_cpu(self._device):
+            return True
+        now = placement.memory_of(self._device)[0]
+        return self._with_model is not None and now <= self._with_model + self._own
+
+
+class Promotion:
+    """The device's one copy of a `cache("auto")`, for all the loaders that share that cache."""
+
+    _moved: weakref.WeakSet[Promotion] = weakref.WeakSet()  # noqa: RUF012
+
+    def __init__(self, device: str) -> None:
+        self._device, self._has_failed = device, False
+        self._cache: FilledCache | None = None
+        self._hosts: weakref.WeakKeyDictionary[HostDatasets, HostDatasets]
+        self._hosts = weakref.WeakKeyDictionary()
+        self._readers: set[weakref.WeakMethod[Callable[[], None]]] = set()
+
+    @staticmethod
+    def is_possible(plan: Plan, device: str) -> bool:
+        recipe = plan.recipe
+        if recipe.cache != "auto" or plan.kept is None or device == placement.HOST:
+            return False
+        if plan.kept.specs["image"].shape.rank == 2:  # the host gives each such batch its channel
+            return False
+        on_host = recipe.maps[recipe.cached_maps :] or recipe.cache_quality or plan.defers_patches
+        return plan.reads_by_index and not on_host
+
+    def host_for(
+        self,
+        host: HostDatasets,
+        speed: Speed,
+        wants: Wants,
+        watch: Watch,
+        stop_reading: Callable[[], None],
+    ) -> HostDatasets:
+        """`host`, or the same batches with `ROW` in place of their pixels."""
+        plan, kept = host.plan, host.plan.kept
+        if kept is None or not kept.is_complete or wants.device != self._device:
+            return host
+        read = kept.specs if wants.names is None else _read_for(wants.names, host, speed)
+        pictures = {name for name in plan.pictures if name in read}
+        if self._cache is None and self._has_room(plan, pictures, speed, wants, watch):
+            self._move(plan, pictures, speed)
+        if self._cache is None or not pictures <= self._cache.store.specs.keys():  # type: ignore[union-attr]
+            return host
+        if host not in self._hosts:
+            moved = replace(plan, kept=None, cache=self._cache)
+            self._hosts[host] = HostDatasets(moved, host.skipped)
+        self._readers.add(weakref.WeakMethod(stop_reading))
+        return self._hosts[host]
+
+    @classmethod
+    def give_all_back(cls) -> None:
+        """Before a new model's first step, whose needs are unknown. They may move again later."""
+        if moved := list(cls._moved):
+            for each in moved:
+                each.give_back()
+            gc.collect()  # the traced functions that read them refer to themselves
+
+    def give_back(self) -> None:
+        for reader in self._readers:
+            if stop_reading := reader():
+                stop_reading()
+        self._cache, self._hosts, self._readers = None, weakref.WeakKeyDictionary(), set()
+        self._moved.discard(self)
+
+    def _has_room(
+        self, plan: Plan, pictures: Collection[str], speed: Speed, wants: Wants, watch: Watch
+    ) -> bool:
+        kept = plan.kept
+        assert kept is not None
+        if self._has_failed or not (wants.has_trained or watch.has_seen_the_model)():
+            return False
+        size = kept.count * bytes_of({name: kept.specs[name] for name in pictures})
+        # On its way up, the data passes through two more copies on the host.
+        if 2 * size > min(machine.free_memory() / 2, (speed.ram_budget or math.inf) - kept.used):
+            return False
+        if placement.is_cpu(self._device):
+            return True
+        needed = placement.memory_of(self._device)[1] * (1 if wants.has_trained else _GROWTH)
+        return size <= _SHARE_OF_SPARE * (lanes.memory_limit(self._device) - needed)
+
+    def _move(self, plan: Plan, pictures: Collection[str], speed: Speed) -> None:
+        kept, rows = plan.kept, plan.rows
+        assert kept is not None and rows is not None
+        names = [name for name in kept.specs if name in pictures or name not in plan.pictures]
+        try:
+            arrays = kept.take(rows, names) | {"index": rows}
+            self._cache = lanes.eagerly(lambda: on_device(plan, arrays, speed))
+            self._moved.add(self)
+        except (MemoryError, tf.errors.OpError):  # a copy with no room is an internal error
+            self._has_failed = True
+
+
+def _read_for(names: Collection[str], host: HostDatasets, speed: Speed) -> Collection[str]:
+    return entries_for(names, host.plan.stage, host.batch_spec(speed))

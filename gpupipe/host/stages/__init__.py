@@ -16,6 +16,7 @@ from gpupipe.host.stages import bad_samples, batch, compress, crop, keep, order,
 from gpupipe.host.stages.annotate import Annotate
 from gpupipe.host.stages.bad_samples import SkippedSamples
 from gpupipe.host.stages.base import HostStage
+from gpupipe.host.stages.blocks import Blocks, InBlocks, VisitBlocks
 from gpupipe.host.stages.decode import Decode
 from gpupipe.host.stages.echo import Echo
 from gpupipe.host.stages.patches import CutPatches, DecodePacked, DecodePatches, EachTile
@@ -38,10 +39,19 @@ def host_stages(plan: Plan, skipped: SkippedSamples) -> Iterator[HostStage]:
     if plan.late_maps:  # those that had to wait for the echo or the crop
         cut = [crop.CutWindows(plan)] if plan.defers_crop else []
         yield batch.EachInBatch(plan, [*cut, *(user_map.Map(plan, fn) for fn in plan.late_maps)])
-    if plan.cache is not None and plan.cache.store is not None:
+    if plan.store is not None:
         yield read.DeviceRows(plan)
     if recipe.remainder == "pad":
         yield batch.Pad(plan)
+
+
+def in_blocks(blocks: Blocks, plan: Plan, skipped: SkippedSamples) -> Iterator[HostStage]:
+    """The same batches as `host_stages` gives, with the full ones many to an element."""
+    size = plan.recipe.batch_size
+    large = plan.changed(batch_size=blocks.size * size)
+    _, *rest = (s for s in host_stages(large, skipped) if not isinstance(s, batch.EqualSteps))
+    whole = [VisitBlocks(large, blocks.batches * size), *rest]
+    yield InBlocks(plan, blocks, whole, list(host_stages(plan, skipped)))
 
 
 def decoded_batches(

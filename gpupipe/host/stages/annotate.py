@@ -19,6 +19,7 @@ class Annotate(SampleStage):
     """It takes whole batches, unless the user's `map` needs each sample's labels before that."""
 
     name = "annotate"
+    leaves_pixels = True
 
     def threads(self, run: Run) -> None:
         return None

@@ -104,6 +104,7 @@ class RefuseBad(HostStage):
     """Fails at a batch with a bad sample, in words that `as_data_error` can read."""
 
     name = "check"
+    leaves_pixels = True
 
     def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
         return dataset.map(self._checked) if PROBLEM in dataset.element_spec else dataset
@@ -127,6 +128,7 @@ class RequireUnchanged(HostStage):
     """A stream knows its samples only by their order, so a rewritten shard would mislabel them."""
 
     name = "check"
+    leaves_pixels = True
 
     def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
         def checked(batch: Sample) -> Sample:

@@ -13,6 +13,7 @@ from typing import ClassVar
 
 import tensorflow as tf
 
+from gpupipe.base.buffers import Buffers, is_large
 from gpupipe.plan.plan import Plan
 from gpupipe.sources.reading import Sample
 
@@ -41,6 +42,7 @@ class Run:
 class HostStage(abc.ABC):
     name: ClassVar[str]
     inner: Sequence[HostStage] = ()  # the stages that it runs in a way of its own
+    leaves_pixels: ClassVar[bool] = False  # whether a full batch's pixels stay where they lie
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.recipe = plan, plan.recipe
@@ -52,6 +54,29 @@ class HostStage(abc.ABC):
     @abc.abstractmethod
     def describe(self, setting: Setting) -> str:
         """Its line in `explain()`."""
+
+    def pixel_writers(self) -> list[HostStage]:
+        """Itself, unless it only chooses between lists of other stages."""
+        return [self]
+
+
+class Gathering(HostStage):
+    """A stage that copies pixels from where they are kept into whole batches.
+
+    If no later stage moves them, it writes them into page-locked memory, and they are sent from
+    there.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.buffers = Buffers(is_locked=False)
+        self.gathered: set[str] = set()  # the entries that lie in those, known once it is traced
+
+    def gathers(self, name: str, spec: tf.TensorSpec) -> bool:
+        """Notes an entry of a batch, and says whether it is one of `gathered`."""
+        if name in self.plan.pictures and is_large(spec.shape, spec.dtype):
+            self.gathered.add(name)
+        return name in self.gathered
 
 
 class SampleStage(HostStage):
@@ -81,6 +106,11 @@ def chain(stages: Sequence[HostStage], dataset: tf.data.Dataset, run: Run) -> tf
         else:
             dataset = stage.apply(dataset, run)
     return dataset
+
+
+def pixel_writers(stages: Sequence[HostStage]) -> list[HostStage]:
+    """The stages that put the pixels of this list's batches where they finally lie."""
+    return next(stage for stage in reversed(stages) if not stage.leaves_pixels).pixel_writers()
 
 
 def is_batched(dataset: tf.data.Dataset) -> bool:

@@ -23,6 +23,7 @@ USED = "_used"
 
 class Batch(HostStage):
     name = "batch"
+    leaves_pixels = True
 
     def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
         size = self.recipe.batch_size
@@ -71,6 +72,7 @@ class EachInBatch(HostStage):
 
 class DropShort(HostStage):
     name = "drop"
+    leaves_pixels = True
 
     def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
         return dataset.filter(lambda b: tf.equal(tf.size(b["index"]), self.recipe.batch_size))
@@ -81,6 +83,7 @@ class DropShort(HostStage):
 
 class Pad(HostStage):
     name = "pad"
+    leaves_pixels = True
 
     def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
         return dataset.map(self._padded)
@@ -96,10 +99,16 @@ class Pad(HostStage):
             rows = tf.zeros([size - count, *value.shape[1:]], value.dtype)
             if padding.get(name):
                 rows += tf.cast(padding[name], value.dtype)
-            return tf.ensure_shape(tf.concat([value, rows], 0), [size, *value.shape[1:]])
+            return tf.concat([value, rows], 0)
 
-        batch = batch | {"weight": tf.cast(weight, tf.float32)}
-        return {name: v if name == USED else padded(name, v) for name, v in batch.items()}
+        given = bridge.without(batch, USED) | {"weight": tf.cast(weight, tf.float32)}
+        full = tf.cond(
+            tf.equal(count, size),
+            lambda: given,
+            lambda: {k: padded(k, v) for k, v in given.items()},
+        )
+        shaped = {k: tf.ensure_shape(v, [size, *given[k].shape[1:]]) for k, v in full.items()}
+        return shaped | {USED: batch[USED]}
 
     def describe(self, setting: Setting) -> str:
         return "a short batch, with rows of weight 0"
@@ -109,6 +118,7 @@ class EqualSteps(HostStage):
     """Gives every shard the same number of batches, or a collective op would wait for ever."""
 
     name = "steps"
+    leaves_pixels = True
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)

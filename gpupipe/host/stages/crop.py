@@ -23,6 +23,7 @@ class DrawWindows(HostStage):
     """Draws the very windows that the decoder would have cut, from each image's true size."""
 
     name = "crop"
+    leaves_pixels = True
 
     def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
         return dataset.map(self._with_windows)

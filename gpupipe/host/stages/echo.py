@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
 import tensorflow as tf
 
-from gpupipe.base.bridge import without
-from gpupipe.host.stages.base import HostStage, Run, Setting
-from gpupipe.host.stages.batch import USED
+from gpupipe.base import bridge, buffers
+from gpupipe.host.stages.base import Gathering, Run, Setting
+from gpupipe.host.stages.batch import USED, empty_batch
 from gpupipe.host.stages.order import echoed
 from gpupipe.host.stages.patches import of_each_patch
 from gpupipe.plan.plan import ECHO_WINDOW
 from gpupipe.sources.reading import Sample
 
-_COUNT = "_count"  # how many samples a batch had before it was padded
 
-
-class Echo(HostStage):
+class Echo(Gathering):
     """Takes a window of a few batches, and deals its samples out anew for each use.
 
     Every deal has each sample once, in batches of the sizes that came in. So the uses of a sample
@@ -25,46 +26,71 @@ class Echo(HostStage):
     name = "echo"
 
     def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
-        shapes = {
-            name: spec.shape[1:] for name, spec in without(dataset.element_spec, USED).items()
-        }
-
-        def flat(batch: Sample) -> Sample:  # `padded_batch` takes only so many axes
-            count = tf.size(batch["index"], tf.int64)
-            rows = {k: tf.reshape(batch[k], [count, s.num_elements()]) for k, s in shapes.items()}
-            return rows | {USED: batch[USED], _COUNT: count}
-
-        def shaped(window: Sample) -> Sample:
-            lead = tf.unstack(tf.shape(window["index"])[:2])
-            return window | {k: tf.reshape(window[k], [*lead, *s]) for k, s in shapes.items()}
+        def side_by_side(
+            columns: dict[str, tf.data.Dataset],
+        ) -> tuple[tf.Tensor, tuple[Sample, ...]]:
+            """The batches as they lie, since joining them would copy every pixel."""
+            nothing = tf.data.Dataset.from_tensors(empty_batch(dataset, 0)).repeat()
+            batches = tf.data.Dataset.zip(columns).concatenate(nothing)
+            each = (batches.skip(n).take(1).get_single_element() for n in range(ECHO_WINDOW))
+            return columns[USED].cardinality(), tuple(each)
 
         # The next window is decoded while this one is dealt.
-        windows = dataset.map(flat).padded_batch(ECHO_WINDOW).map(shaped).prefetch(1)
+        windows = dataset.window(ECHO_WINDOW).map(side_by_side).prefetch(1)
         # A run that resumes starts again at its window's first sample.
         return windows.flat_map(self._deal).skip(run.step % (self.recipe.echo * ECHO_WINDOW))
 
-    def _deal(self, window: Sample) -> tf.data.Dataset:
-        counts, used = window.pop(_COUNT), window.pop(USED)
-        batches, stops = tf.size(counts, tf.int64), tf.cumsum(counts)
-        places = tf.where(tf.sequence_mask(counts))  # of each sample: its batch, and its row there
-        keys = tf.gather_nd(window["key"], places)
+    def _deal(self, batches: tf.Tensor, window: Sequence[Sample]) -> tf.data.Dataset:
+        counts = tf.stack([tf.size(batch["index"], tf.int64) for batch in window])
+        stops, used = tf.cumsum(counts), window[-1][USED]
+        keys = tf.concat([batch["key"] for batch in window], 0)
 
-        def batch(number: tf.Tensor) -> Sample:
-            new_keys, order = echoed(keys, number // batches)
-            stop = stops[number % batches]
-            chosen = order[stop - counts[number % batches] : stop]
-            rows = tf.gather(places, chosen)
-            uses = tf.pad(rows, [[0, 0], [0, 1]], constant_values=number // batches)
-            dealt = {
-                name: tf.gather_nd(values, uses if name in of_each_patch(self.plan) else rows)
-                for name, values in window.items()
-            }
-            # The samples count as used up only when a whole window has been dealt to its end.
-            is_last = tf.equal(number + 1, self.recipe.echo * ECHO_WINDOW)
-            done = tf.where(is_last, used[-1], tf.zeros([], tf.int64))
-            return dealt | {"key": tf.gather(new_keys, chosen), USED: done}
+        def deal(use: tf.Tensor) -> tuple[tf.Tensor, Sample]:
+            new_keys, order = echoed(keys, use)
+            dealt = {"key": tf.gather(new_keys, order)}
+            for name in bridge.without(window[0], USED, "key"):
+                has_uses = name in of_each_patch(self.plan)
+                parts = [batch[name][:, use] if has_uses else batch[name] for batch in window]
+                dealt[name] = self._in_order(name, parts, order)
+            return use, dealt
 
-        return tf.data.Dataset.range(self.recipe.echo * batches).map(batch)
+        def cut(use: tf.Tensor, dealt: Sample) -> tf.data.Dataset:
+            def batch(number: tf.Tensor) -> Sample:
+                start, stop = stops[number] - counts[number], stops[number]
+                # The samples count as used up only when a whole window has been dealt to its end.
+                is_last = tf.equal(use * batches + number + 1, self.recipe.echo * ECHO_WINDOW)
+                done = tf.where(is_last, used, tf.zeros([], tf.int64))
+                return {name: values[start:stop] for name, values in dealt.items()} | {USED: done}
+
+            return tf.data.Dataset.range(batches).map(batch)
+
+        return tf.data.Dataset.range(self.recipe.echo).map(deal).flat_map(cut)
+
+    def _in_order(self, name: str, parts: list[tf.Tensor], order: tf.Tensor) -> tf.Tensor:
+        """The parts' rows in this order. Pixels go straight to their place, in one copy."""
+        spec = tf.TensorSpec([None, *parts[0].shape[1:]], parts[0].dtype)
+        if not self.gathers(name, spec):
+            return tf.gather(tf.concat(parts, 0), order)
+        size = tf.constant(spec.shape[1:].num_elements() * spec.dtype.size)
+        (octets,) = bridge.call(
+            self._empty, [tf.size(order), size], [tf.TensorSpec(None, tf.uint8)]
+        )
+        places = tf.math.invert_permutation(order)
+        with tf.control_dependencies([bridge.visit(self._fill, [octets, places, *parts])]):
+            if spec.dtype.size > 1:
+                octets = tf.reshape(octets, [-1, spec.dtype.size])
+            values = tf.bitcast(octets, tf.uint8 if spec.dtype.is_bool else spec.dtype)
+            return tf.cast(tf.reshape(values, [-1, *spec.shape[1:]]), spec.dtype)
+
+    def _empty(self, count: np.ndarray, size: np.ndarray) -> np.ndarray:
+        return self.buffers.empty((int(count), int(size)), np.uint8)
+
+    def _fill(self, octets: tf.Tensor, places: tf.Tensor, *parts: tf.Tensor) -> None:
+        start, rows = 0, places.numpy()
+        for part in parts:
+            if count := part.shape[0]:
+                buffers.bytes_in(octets)[rows[start : start + count]] = buffers.bytes_in(part)
+            start += count
 
     def describe(self, setting: Setting) -> str:
         return f"each sample {self.recipe.echo} times, mixed within {ECHO_WINDOW} batches"

@@ -6,15 +6,18 @@ Both ways give the same bytes, so the batches don't depend on which samples were
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import bridge, machine
 from gpupipe.base.bridge import without
+from gpupipe.base.buffers import page_locked
 from gpupipe.decoding.decoder import TRIES
 from gpupipe.host.stages.base import (
+    Gathering,
     HostStage,
     Run,
     SampleStage,
@@ -58,9 +61,10 @@ class _Keep(HostStage):
         if self.plan.defers_patches:
             self.kept.sample_bytes += probe.whole_bytes(self.plan)
 
-    def _taken(self, indices: tf.Tensor) -> Sample:
+    def _taken(self, indices: tf.Tensor, take: Callable[[np.ndarray], Any] | None = None) -> Sample:
         specs = [tf.TensorSpec([None, *s.shape], s.dtype) for s in self.kept.specs.values()]
-        return dict(zip(self.kept.specs, bridge.call(self._take, [indices], specs), strict=True))
+        values = bridge.call(take or self._take, [indices], specs)
+        return dict(zip(self.kept.specs, values, strict=True))
 
     def _take(self, indices: np.ndarray) -> list[np.ndarray]:
         return list(self.kept.take(indices).values())
@@ -100,7 +104,7 @@ class _Keep(HostStage):
         return line
 
 
-class KeepByIndex(_Keep):
+class KeepByIndex(_Keep, Gathering):
     """Takes chunks of indices, and gives whole batches. A kept sample isn't even read."""
 
     def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
@@ -119,10 +123,10 @@ class KeepByIndex(_Keep):
         offered = made.batch(piece).map(self._offered).prefetch(1).unbatch()
         misses = _only_if(has_room, offered).concatenate(_only_if(~has_room, made))
 
-        def from_memory(chunk: Sample) -> Sample:
+        def from_memory(chunk: Sample, take: Callable[[np.ndarray], Any] | None = None) -> Sample:
             blank = tf.fill(tf.shape(chunk["index"]), "")
             sound = {PROBLEM: blank} if PROBLEM in made.element_spec else {}
-            return chunk | self._taken(chunk["index"]) | sound
+            return chunk | self._taken(chunk["index"], take) | sound
 
         hits = dataset.map(functools.partial(only, True)).unbatch().batch(piece)
         # For each sample in order, the way that it comes by: 0 if it is made, 1 if it was kept.
@@ -130,8 +134,15 @@ class KeepByIndex(_Keep):
         ways = [misses, hits.map(from_memory).unbatch()]
         mixed = tf.data.Dataset.choose_from_datasets(ways, choices.unbatch()).batch(size)
         # Mixing goes sample by sample, and costs two more copies than taking whole batches.
-        whole = dataset.map(from_memory, run.calls)
+        take = self._take_batch if self.buffers.is_locked else None
+        whole = dataset.map(lambda chunk: from_memory(chunk, take), run.calls)
+        for name, spec in mixed.element_spec.items():
+            self.gathers(name, spec)
+        mixed = page_locked(mixed) if self.buffers.is_locked else mixed
         return _only_if(has_all, whole).concatenate(_only_if(~has_all, mixed))
+
+    def _take_batch(self, indices: np.ndarray) -> list[np.ndarray]:
+        return list(self.kept.take(indices, empty=self.buffers.empty).values())
 
     def _look(self, epoch: np.ndarray) -> tuple[np.ndarray, bool, bool]:
         held = self.kept.holds(np.arange(self.plan.source.size or 0))

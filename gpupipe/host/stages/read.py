@@ -11,7 +11,7 @@ import tensorflow as tf
 from gpupipe.base import bridge
 from gpupipe.device.augmenter import ROW
 from gpupipe.host.stages.annotate import as_field
-from gpupipe.host.stages.base import CHUNK, HostStage, Run, SampleStage, Setting
+from gpupipe.host.stages.base import CHUNK, Gathering, HostStage, Run, SampleStage, Setting
 from gpupipe.host.stages.order import Order, describe_order
 from gpupipe.plan.plan import CYCLE, Plan
 from gpupipe.sources import reading
@@ -48,11 +48,24 @@ class ReadFiles(_Read, SampleStage):
         return f"each file by its path, {setting('read_threads')}"
 
 
-class ReadRows(_Read):
+class ReadRows(_Read, Gathering):
     reader: reading.RowReader
 
     def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
-        return dataset.map(self.reader.read, run.read_threads if run.reads_apart else run.calls)
+        specs = self.reader.chunk_specs
+        for name, spec in specs.items():
+            self.gathers(name, spec)
+
+        def read(chunk: Sample) -> Sample:
+            """By way of Python, so that no array becomes part of a graph."""
+            values = bridge.call(self._read, [chunk["index"]], [*specs.values()])
+            return chunk | dict(zip(specs, values, strict=True))
+
+        calls = run.read_threads if run.reads_apart else run.calls
+        return dataset.map(read, calls) if specs else dataset
+
+    def _read(self, indices: np.ndarray) -> list[np.ndarray]:
+        return self.reader.read(indices, self.buffers if self.buffers.is_locked else None)
 
     def describe(self, setting: Setting) -> str:
         where = "the source" if self.plan.cache is None else "the cache"
@@ -125,6 +138,7 @@ class DeviceRows(HostStage):
     """Adds each sample's row in a cache on the device, which gathers the pixels itself."""
 
     name = "rows"
+    leaves_pixels = True
 
     def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
         def with_rows(batch: Sample) -> Sample:

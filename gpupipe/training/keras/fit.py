@@ -17,15 +17,18 @@ from gpupipe.base import arguments
 from gpupipe.base.lanes import keras_lanes
 from gpupipe.base.lanes.keras_lanes import Model, keras
 from gpupipe.errors import DataError
+from gpupipe.host.cache.promotion import Promotion
+from gpupipe.host.conveyor import first_batch
 from gpupipe.host.cursor import Cursor
 from gpupipe.loader import Loader, cursor_of
 from gpupipe.plan.plan import Plan
 from gpupipe.training.keras import loop, mistakes
 from gpupipe.training.keras.backup import Backup
 from gpupipe.training.keras.examples import Examples, Names, class_weights
+from gpupipe.training.keras.feed import StepConsumer, Turn
 from gpupipe.training.keras.inference import Pass
 from gpupipe.training.keras.monitor import InputMonitor, attach, checking, timing
-from gpupipe.training.keras.step import Parts, step_for
+from gpupipe.training.keras.step import step_for
 from gpupipe.training.keras.stream import Stream
 from gpupipe.transforms.base import Batch
 
@@ -144,9 +147,11 @@ class _Run:
             for each in callbacks.callbacks
             if isinstance(each, keras.callbacks.BackupAndRestore)
         ]
-        prepare = step.preparer(lambda: _first_batch(cursor))
-        prepare = checking(self._monitors, cursor.built, step.examples.names(), prepare)
-        stream = Stream(cursor, prepare, self._steps_per_epoch)
+        if not step.has_run:
+            Promotion.give_all_back()
+        inspect = checking(self._monitors, cursor.built, step.examples.names())
+        consumer = StepConsumer(step, self._has_trained, inspect, lambda: _first_batch(cursor))
+        stream = Stream(cursor, consumer, self._steps_per_epoch)
         with contextlib.ExitStack() as stack:
             stack.callback(stream.close)
             for backup in backups:
@@ -185,18 +190,22 @@ class _Run:
     ) -> dict[str, Any]:
         model, monitors = self._model, self._monitors
         if isinstance(validate, Pass):
-            validate.read_ahead(monitors)
+            validate.read_ahead(monitors, self._has_trained)
             validate = functools.partial(validate.evaluate, monitors=monitors)
         model.reset_metrics()
         callbacks.on_epoch_begin(self._epoch)
         batches = timing(monitors, stream.epoch(self._done))
-        last = loop.run_steps(model, "train", batches, self._checked_step, callbacks, self._done)
+        bounds = self._done, self._steps_per_epoch
+        last = loop.run_steps(model, "train", batches, self._checked_step, callbacks, *bounds)
         logs = loop.final_logs(model, last)
         results = {} if validate is None else validate(callbacks)
         return logs | {f"val_{name}": value for name, value in results.items()}
 
-    def _checked_step(self, parts: Parts) -> Any:
-        logs = self._step(parts)
+    def _has_trained(self) -> bool:
+        return self._step.has_run
+
+    def _checked_step(self, turn: Turn, most: int) -> Any:
+        logs = turn.run(most)
         self._done += 1
         for monitor in self._monitors:
             monitor.check(logs.get("loss", 0.0))
@@ -205,7 +214,7 @@ class _Run:
 
 def _first_batch(cursor: Cursor) -> Batch:
     """A batch with a real sample, for a worker whose first step has none."""
-    batch = next(cursor.epoch(0, dict))
+    batch = first_batch(cursor.built.host, cursor.built.speed)
     if not (batch["index"].numpy() >= 0).any():
         raise DataError(cursor.built.plan.source.location, "there are fewer samples than workers")
     return batch

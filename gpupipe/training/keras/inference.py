@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +15,11 @@ from gpupipe.base import arguments
 from gpupipe.base.lanes import keras_lanes
 from gpupipe.base.lanes.keras_lanes import Model
 from gpupipe.errors import warn
+from gpupipe.host.ending import shares
 from gpupipe.loader import Loader, cursor_of
 from gpupipe.training.keras import loop, mistakes
 from gpupipe.training.keras.examples import Examples, Names
+from gpupipe.training.keras.feed import StepConsumer, Turn
 from gpupipe.training.keras.monitor import InputMonitor, checking, timing
 from gpupipe.training.keras.step import step_for
 from gpupipe.training.keras.views import ViewMean
@@ -100,9 +102,11 @@ class Pass:
             )
         self._step = step_for(model, kind, built, examples)
         self._ahead: Iterator[Any] | None = None
+        self._has_trained: Callable[[], bool] = lambda: False
 
-    def read_ahead(self, monitors: Sequence[InputMonitor]) -> None:
+    def read_ahead(self, monitors: Sequence[InputMonitor], has_trained: Callable[[], bool]) -> None:
         """Have the first batches ready, so that validation doesn't begin with a wait."""
+        self._has_trained = has_trained
         self._ahead = self._epoch(0, monitors)
 
     def evaluate(self, callbacks: Any, monitors: Sequence[InputMonitor] = ()) -> dict[str, Any]:
@@ -112,7 +116,8 @@ class Pass:
         callbacks.on_test_begin()
         model.reset_metrics()
         with contextlib.closing(self._batches(monitors)) as batches:
-            last = loop.run_steps(model, "test", timing(monitors, batches), self._step, callbacks)
+            turns = timing(monitors, batches)
+            last = loop.run_steps(model, "test", turns, Turn.run, callbacks, 0, self._limit)
         logs = loop.final_logs(model, last)
         callbacks.on_test_end(logs)
         return logs
@@ -122,16 +127,17 @@ class Pass:
         views = self._cursor.built.plan.stage.views
         mean = ViewMean(self._cursor.built) if views > 1 else lambda output, keys: output[0]
 
-        def step(prepared: Any) -> dict[str, Any]:
-            parts, keys = prepared
+        def step(turn: Turn, most: int) -> dict[str, Any]:
+            index, keys = turn.on_host("index"), turn.on_host("key")
+            counts = shares(len(index), self._step.replicas.count)
 
             def joined(*results: Any) -> np.ndarray:
-                pairs = zip(results, parts.indices, strict=True)
-                rows = [_real_rows(result, len(index), views) for result, index in pairs]
+                pairs = zip(results, counts, strict=True)
+                rows = [_real_rows(result, count, views) for result, count in pairs]
                 return mean(np.concatenate(rows, axis=1), keys)
 
-            indices.extend(parts.indices)
-            outputs.append(tf.nest.map_structure(joined, *self._step(parts)))
+            indices.append(index)
+            outputs.append(tf.nest.map_structure(joined, *turn.run()))
             return {"outputs": outputs[-1]}
 
         model.stop_predicting = False
@@ -152,12 +158,9 @@ class Pass:
             order = np.unique(index, return_index=True)[1]  # each sample's first use
         return tf.nest.map_structure(lambda *rows: gather(np.concatenate(rows))[order], *outputs)
 
-    def _epoch(self, n: int, monitors: Sequence[InputMonitor]) -> Iterator[Any]:
-        cursor, step = self._cursor, self._step
-        prepare = checking(monitors, cursor.built, step.examples.names(), step.preparer())
-        if self._kind != "predict":
-            return cursor.epoch(n, prepare)
-        return cursor.epoch(n, lambda b: (prepare(b), b["key"].numpy()[b["index"].numpy() >= 0]))
+    def _epoch(self, n: int, monitors: Sequence[InputMonitor]) -> Iterator[Turn]:
+        inspect = checking(monitors, self._cursor.built, self._step.examples.names())
+        return self._cursor.epoch(n, StepConsumer(self._step, self._has_trained, inspect))
 
     def _batches(self, monitors: Sequence[InputMonitor]) -> Generator[Any, None, None]:
         first, self._ahead = self._ahead or self._epoch(0, monitors), None

@@ -13,8 +13,8 @@ from gpupipe.base.lanes import keras_lanes
 from gpupipe.base.lanes.keras_lanes import Model, keras
 from gpupipe.host.cursor import Cursor
 from gpupipe.loader import Loader, cursor_of
+from gpupipe.training.keras.feed import Turn
 from gpupipe.training.keras.replicas import Replicas
-from gpupipe.training.keras.step import Parts
 
 _REDRAW_SECONDS = 0.2
 
@@ -55,17 +55,22 @@ def reset_counter(model: Model, kind: str) -> None:
 def run_steps(
     model: Model,
     kind: str,
-    batches: Iterable[Parts],
-    step: Callable[[Parts], Any],
+    batches: Iterable[Turn],
+    step: Callable[[Turn, int], Any],
     callbacks: Any,
     first_step: int = 0,
+    last_step: int | None = None,
 ) -> Any:
-    """Run the steps between their callbacks, and give the last one's logs."""
+    """Run the steps between their callbacks, and give the last one's logs.
+
+    `step` is told how many steps may run before the next callback. `last_step` is where `batches`
+    is cut off, if it is.
+    """
     begin, end = (getattr(callbacks, f"on_{kind}_batch_{when}") for when in ("begin", "end"))
     stop = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}[kind]
     logs: Any = {}
     batches, done = iter(batches), first_step
-    further = keras_lanes.steps_per_execution(model) - 1
+    together = keras_lanes.steps_per_execution(model)
     # Keras reads a step's logs for its callbacks, which waits for the GPU to finish that step.
     # So they get them only if one of them listens, or when the progress bar is due.
     listeners = [each for each in callbacks.callbacks if _hears_step_ends(each, kind)]
@@ -74,8 +79,9 @@ def run_steps(
     told, due = done, 0.0
     for first in batches:
         begin(done)
-        for parts in itertools.chain([first], itertools.islice(batches, further)):
-            logs = step(parts)
+        count = together if last_step is None else min(together, last_step - done)
+        for left, turn in zip(range(count, 0, -1), itertools.chain([first], batches), strict=False):
+            logs = step(turn, left)
             done += 1
         if always or (listeners and time.monotonic() >= due):
             end(done - 1, logs)

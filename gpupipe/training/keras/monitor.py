@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +16,10 @@ from gpupipe.base.lanes.keras_lanes import keras
 from gpupipe.device import placement
 from gpupipe.errors import DataError
 from gpupipe.host.built import Built
+from gpupipe.host.route import Route
+from gpupipe.host.route_calls import Inspect
 from gpupipe.loader import Loader, cursor_of
+from gpupipe.training.keras.feed import Turn
 from gpupipe.training.keras.gpu_load import GpuLoad
 from gpupipe.transforms.base import Batch
 
@@ -61,7 +64,8 @@ class InputMonitor(keras.callbacks.Callback):
             if cursor is None:
                 raise TypeError("check_nan names a sample, and so needs the loader itself.")
             built = cursor.built
-            batches = cursor.batches(_checked(built, _PIXELS_AND_TARGETS, built.prepare))
+            inspect = _checked(built, _PIXELS_AND_TARGETS)
+            batches = cursor.batches(Route(built.augmenter, built.device, inspect=inspect))
         extended = tf.distribute.get_strategy().extended
         device = cursor.built.device if cursor else placement.find_device(None)
         with self._attached(extended.worker_devices if tf.distribute.has_strategy() else [device]):
@@ -129,6 +133,7 @@ class InputMonitor(keras.callbacks.Callback):
         for batch in batches:
             self._waited += time.perf_counter() - asked
             yield batch
+            self._waited += batch.waited if isinstance(batch, Turn) else 0
             asked = time.perf_counter()
         self._waited += time.perf_counter() - asked
 
@@ -147,19 +152,14 @@ def attach(
 
 
 def checking(
-    monitors: Sequence[InputMonitor],
-    built: Built,
-    names: Collection[str],
-    prepare: Callable[[Batch], T],
-) -> Callable[[Batch], T]:
+    monitors: Sequence[InputMonitor], built: Built, names: Collection[str]
+) -> Inspect | None:
     wanted = any(monitor._check_nan for monitor in monitors)  # noqa: SLF001
-    return _checked(built, names, prepare) if wanted else prepare
+    return _checked(built, names) if wanted else None
 
 
-def _checked(
-    built: Built, names: Collection[str], prepare: Callable[[Batch], T]
-) -> Callable[[Batch], T]:
-    """`prepare`, after a look at the named entries before and after they are augmented."""
+def _checked(built: Built, names: Collection[str]) -> Inspect:
+    """A look at the named entries before and after they are augmented."""
     source, augmenter = built.plan.source, built.augmenter
 
     def require_finite(batch: Batch, when: str) -> None:
@@ -171,9 +171,8 @@ def _checked(
                     reason = f"its {name!r} has a NaN or an infinity {when}"
                     raise DataError(source.name(int(bad[0])), reason)
 
-    def checked(batch: Batch) -> T:
+    def checked(batch: Batch) -> None:
         require_finite(batch, "in the data")
         require_finite(augmenter(batch), "after augment(...), so look at the transforms")
-        return prepare(batch)
 
     return checked

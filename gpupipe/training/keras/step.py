@@ -1,47 +1,35 @@
-"""Keras's step with the device stage in front of it, and the batches that it takes."""
+"""Keras's step for a loader's batches: the consumer behind `fit`, `evaluate` and `predict`."""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from gpupipe.base import bridge, lanes
+from gpupipe.base import bridge
 from gpupipe.base.lanes import keras_lanes
 from gpupipe.base.lanes.keras_lanes import Model
 from gpupipe.base.tracing import traced
 from gpupipe.device import placement
-from gpupipe.device.augmenter import ROW
 from gpupipe.device.contract import warn_if_target_is_spoilt
 from gpupipe.errors import warn
 from gpupipe.host.built import Built
+from gpupipe.host.datasets import HostDatasets
+from gpupipe.plan.settings import Speed
+from gpupipe.training.keras.calls import StepCalls
 from gpupipe.training.keras.examples import Examples
 from gpupipe.training.keras.replicas import Replicas
 from gpupipe.transforms.base import Batch
-
-
-@dataclass(frozen=True)
-class Parts:
-    """A batch without its padding, shared out among the replicas."""
-
-    batches: tuple[Batch, ...]
-    indices: list[np.ndarray]  # each replica's samples; one with none runs on a stand-in
-
-    @property
-    def idle(self) -> list[int]:
-        return [replica for replica, index in enumerate(self.indices) if not len(index)]
 
 
 def step_for(model: Model, kind: str, built: Built, examples: Examples) -> ModelStep:
     """A step that is traced once, and kept until the model is compiled again or the loader goes."""
     own = vars(keras_lanes.keras_function(model, kind))
     steps = own.setdefault("_gpupipe_steps", weakref.WeakKeyDictionary()).setdefault(built.host, {})
-    key = (repr(examples), bool(model.jit_compile), bool(model.run_eagerly))
+    key = (repr(examples), bool(model.jit_compile), _runs_eagerly(model))
     if key not in steps:
         steps[key] = ModelStep(model, kind, built, examples)
     return steps[key]
@@ -51,27 +39,21 @@ class ModelStep:
     """One `"train"`, `"test"` or `"predict"` step. It doesn't keep its loader alive."""
 
     def __init__(self, model: Model, kind: str, built: Built, examples: Examples) -> None:
-        self._model, self._kind, self.examples = model, kind, examples
+        self.model, self.kind, self.examples = model, kind, examples
         self.replicas = replicas = Replicas(model)
-        self._augmenter = augmenter = built.augmenter
-        self._on_host = built.speed.device is not None and built.device == placement.HOST
-        default = placement.find_device(None) if self._on_host else built.device
-        self.devices = replicas.devices or [default]
+        self.augmenter, self.is_eager = built.augmenter, _runs_eagerly(model)
+        self.on_host = built.speed.device is not None and built.device == placement.HOST
+        default = placement.find_device(None) if self.on_host else built.device
+        self.devices = [placement.find_device(each) for each in replicas.devices] or [default]
+        self.has_run = False
 
-        specs = {name: s for name, s in built.batch_spec.items() if s.dtype != tf.string}
-        augmented = lanes.eagerly(lambda: augmenter(bridge.blank(specs)))
+        augmented = {k: s for k, s in built.augmented_spec.items() if s.dtype != tf.string}
         examples.check(augmented)
         warn_if_target_is_spoilt(built.plan.stage, tf.nest.flatten(examples.y))
-        needed = {ROW, *built.plan.stage.inputs(specs), *examples.names()}
-        self._host_specs = {name: spec for name, spec in specs.items() if name in needed}
-
-        rows = _rows_of_each(built, replicas.count)
-        self._size_is_traced = rows is not None or model.run_eagerly
+        self.rows = _rows_of_each(built, replicas.count)
         self._full = built.recipe.batch_size / replicas.count
-        augmented_specs = _resized(
-            {name: augmented[name] for name in examples.names()},
-            rows and rows * built.plan.stage.views,
-        )
+        rows = self.rows and self.rows * built.plan.stage.views
+        self.inputs = {name: _resized(augmented[name], rows) for name in sorted(examples.names())}
         if keras_lanes.MIRRORS_WRONGLY and replicas.strategy.num_replicas_in_sync > 1:
             warn(
                 "With several replicas, Keras 3.0 to 3.9 log wrong losses and metrics, and the "
@@ -79,65 +61,47 @@ class ModelStep:
                 'Run: pip install "keras>=3.10"'
             )
         if replicas.distributed:
-            one_row = bridge.blank(_resized(augmented_specs, rows or 1))
-            keras_lanes.build_for_replicas(model, examples(one_row))
-        self.function = self._function(
-            augmented_specs if self._on_host else _resized(self._host_specs, rows)
-        )
+            one_row = {name: _resized(spec, rows or 1) for name, spec in self.inputs.items()}
+            keras_lanes.build_for_replicas(model, examples(bridge.blank(one_row)))
+        self.function = self._function()
+        self._calls: weakref.WeakKeyDictionary[HostDatasets, dict[bool, StepCalls]]
+        self._calls = weakref.WeakKeyDictionary()
 
-    def __call__(self, parts: Parts) -> Any:
-        """The logs, or for `"predict"` each replica's outputs."""
-        if self._kind == "predict":
-            return self.function(parts.batches)
-        model, replicas = self._model, self.replicas
-        shares = [] if self._size_is_traced else [len(own) / self._full for own in parts.indices]
-        with replicas.uncounted(model, parts.idle), replicas.weighted(model, shares):
-            return self.function(parts.batches)
+    def calls_for(self, host: HostDatasets, speed: Speed, keeps_all: bool) -> StepCalls:
+        """With `keeps_all`, each whole host batch can still be looked at."""
+        own = self._calls.setdefault(host, {})
+        if keeps_all not in own:
+            own[keeps_all] = StepCalls(self, host, speed, keeps_all)
+        return own[keeps_all]
 
-    def preparer(self, stand_in: Callable[[], Batch] | None = None) -> Callable[[Batch], Any]:
-        """What makes `Parts` of host batches, in the feeder's thread.
+    def is_plain(self, counts: list[int]) -> bool:
+        """Whether a step with these samples on each replica needs no correction by Python."""
+        is_even = all(count == self._full for count in counts)
+        return self.kind != "predict" and all(counts) and (is_even or self._knows_size)
 
-        A replica with no samples must still take the step. Many layers and losses turn an empty
-        batch into NaN, so it repeats the latest sample; failing that `stand_in`'s, or zeros.
-        """
-        latest: Batch | None = None
+    def counting(self, counts: list[int]) -> contextlib.AbstractContextManager[Any]:
+        """Around a step: makes its metrics count each replica for the samples that it has."""
+        stack = contextlib.ExitStack()
+        if self.kind != "predict" and not self.is_plain(counts):
+            idle = [replica for replica, count in enumerate(counts) if not count]
+            shares = [] if self._knows_size else [count / self._full for count in counts]
+            stack.enter_context(self.replicas.uncounted(self.model, idle))
+            stack.enter_context(self.replicas.weighted(self.model, shares))
+        return stack
 
-        def prepare(whole: Batch) -> Parts:
-            nonlocal latest
-            index = whole["index"].numpy()
-            indices = np.array_split(index[index >= 0], self.replicas.count)
-            if len(indices[0]):
-                latest = whole
-            elif latest is None:
-                latest = stand_in() if stand_in else bridge.blank(self._host_specs)
-            batches, start = [], 0
-            for own, device in zip(indices, self.devices, strict=True):
-                rows = (whole, start, len(own)) if len(own) else (latest, 0, 1)
-                batches.append(placement.upload(device, self._part(*rows)))
-                start += len(own)
-            return Parts(tuple(batches), indices)
+    @property
+    def _knows_size(self) -> bool:
+        return self.rows is not None or self.is_eager
 
-        return prepare
-
-    def _part(self, whole: Batch, start: int, count: int) -> Batch:
-        part = {name: whole[name] for name in self._host_specs}
-        if count < part["key"].shape[0]:
-            part = placement.rows_of(part, start, start + count)
-        with tf.device(placement.HOST):
-            if self._on_host:
-                augmented = self._augmenter(part)
-                part = {name: augmented[name] for name in self.examples.names()}
-            return {k: placement.as_type(v, placement.carrier(v.dtype)) for k, v in part.items()}
-
-    def _function(self, specs: dict[str, tf.TensorSpec]) -> Callable[[tuple[Batch, ...]], Any]:
-        model, kind, replicas = self._model, self._kind, self.replicas
+    def _function(self) -> Any:
+        """From each replica's augmented entries to the logs, or for `"predict"` their outputs."""
+        model, kind, replicas, examples = self.model, self.kind, self.replicas, self.examples
         run, counter = replicas.strategy.run, keras_lanes.step_counter(model, kind)
-        augmenter, examples = None if self._on_host else self._augmenter, self.examples
+        inputs = self.inputs
 
         @tf.autograph.experimental.do_not_convert
-        def augment(carried: Batch) -> Any:
-            batch = {name: placement.as_type(v, specs[name].dtype) for name, v in carried.items()}
-            return examples(augmenter(batch) if augmenter else batch)
+        def as_data(carried: Batch) -> Any:
+            return examples({k: placement.as_type(v, inputs[k].dtype) for k, v in carried.items()})
 
         def model_step(data: Any) -> Any:
             if counter is not None:
@@ -149,14 +113,14 @@ class ModelStep:
 
         lone = len(replicas.devices) == 1
         # The stage stays outside the model's compiled part, and so on its own engine.
-        if model.jit_compile and not model.run_eagerly:
+        if model.jit_compile and not self.is_eager:
             if replicas.strategy.num_replicas_in_sync > 1:
                 model_step = _traced(model_step, jit_compile=True)
             else:
                 on_replicas = _traced(on_replicas, jit_compile=True)
 
         def step(batches: tuple[Batch, ...]) -> Any:
-            data = run(augment, (replicas.spread(batches),))
+            data = run(as_data, (replicas.spread(batches),))
             # What is compiled around a lone replica must be on that replica's device.
             with tf.device(replicas.devices[0]) if lone else contextlib.nullcontext():
                 result = on_replicas(data)
@@ -164,19 +128,23 @@ class ModelStep:
                 return replicas.strategy.experimental_local_results(result)
             return replicas.average(result)
 
-        if model.run_eagerly:
+        if self.is_eager:
             return step
         # One signature for all sizes: workers that retraced apart would never meet again.
-        taken = {k: tf.TensorSpec(s.shape, placement.carrier(s.dtype)) for k, s in specs.items()}
+        taken = {k: tf.TensorSpec(s.shape, placement.carrier(s.dtype)) for k, s in inputs.items()}
         return _traced(step, input_signature=[(taken,) * replicas.count])
+
+
+def _runs_eagerly(model: Model) -> bool:
+    return bool(model.run_eagerly or tf.config.functions_run_eagerly())
 
 
 def _traced(function: Callable[..., Any], **options: Any) -> Any:
     return traced(function, autograph=keras_lanes.AUTOGRAPH, **options)
 
 
-def _resized(entries: dict[str, Any], rows: int | None) -> dict[str, tf.TensorSpec]:
-    return {name: tf.TensorSpec([rows, *e.shape[1:]], e.dtype) for name, e in entries.items()}
+def _resized(spec: tf.TensorSpec, rows: int | None) -> tf.TensorSpec:
+    return tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype)
 
 
 def _rows_of_each(built: Built, replicas: int) -> int | None:

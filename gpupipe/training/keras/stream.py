@@ -6,19 +6,19 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from gpupipe.host.cursor import Cursor, Prepare
+from gpupipe.host.cursor import Consumer, Cursor
 from gpupipe.plan.plan import Position
 
 
 class Stream:
     """It takes a batch only when asked, so the loader's position is that of the training."""
 
-    def __init__(self, cursor: Cursor, prepare: Prepare, steps_per_epoch: int | None) -> None:
+    def __init__(self, cursor: Cursor, consumer: Consumer, steps_per_epoch: int | None) -> None:
         if steps_per_epoch is None and cursor.built.recipe.repeat:
             raise ValueError(
                 "A loader with repeat() is endless. Give steps_per_epoch, or leave repeat() out."
             )
-        self._cursor, self._prepare, self._fixed = cursor, prepare, steps_per_epoch
+        self._cursor, self._consumer, self._fixed = cursor, consumer, steps_per_epoch
         self.steps = steps_per_epoch or cursor.built.plan.steps
         self._batches = self._flow()
 
@@ -57,9 +57,9 @@ class Stream:
         self._cursor.stop_reading_ahead()  # those batches are prepared for this model only
 
     def _flow(self) -> Generator[Any, None, None]:
-        yield from self._cursor.batches(self._prepare)
+        yield from self._cursor.batches(self._consumer)
         while self._fixed:
-            yield from self._cursor.batches(self._prepare)
+            yield from self._cursor.batches(self._consumer)
 
     def _skip_to_next_epoch(self) -> None:
         self._cursor.seek(Position(self._cursor.next_start.epoch + 1))

@@ -17,7 +17,7 @@ from gpupipe.decoding.decoder import FRAME
 from gpupipe.decoding.patches import Tiles
 from gpupipe.device.augmenter import StageAugmenter
 from gpupipe.errors import warn
-from gpupipe.host.built import Built, on_device
+from gpupipe.host.built import Built
 from gpupipe.host.cursor import Cursor
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.loader import Loader, cursor_of
@@ -67,8 +67,8 @@ def _tiling(built: Built, overlap: int) -> Built:
     plan = built.plan.in_source_order(recipe.batch_size, decode=decode, stage=stage, repeat=False)
     speed = replace(built.speed, num_parallel_calls=1, prefetch=0, read_threads=None)
     augmenter = StageAugmenter(plan.stage, speed.engine, speed.device, recipe.batch_size)
-    host, prepare = HostDatasets(plan, built.host.skipped), on_device(augmenter, built.device)
-    return replace(built, host=host, speed=speed, augmenter=augmenter, prepare=prepare)
+    host = HostDatasets(plan, built.host.skipped)
+    return replace(built, host=host, speed=speed, augmenter=augmenter)
 
 
 def _predicted(model: Model, built: Built) -> Iterator[_Tile]:

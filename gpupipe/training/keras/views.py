@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from gpupipe.base import bridge, lanes
 from gpupipe.base.draws import Draws, fold
 from gpupipe.base.tracing import traced
 from gpupipe.device import sampling
@@ -73,8 +72,7 @@ class ViewMean:
     @functools.cached_property
     def _frame(self) -> tuple[int, int]:
         """The size of the images that the model gets."""
-        built = self._built
-        image = lanes.eagerly(lambda: built.augmenter(bridge.blank(built.batch_spec)))["image"]
+        image = self._built.augmented_spec["image"]
         return image.shape[1], image.shape[2]
 
     def _is_map(self, shape: tuple[int, ...]) -> bool:
@@ -89,7 +87,7 @@ class ViewMean:
     @functools.cached_property
     def _moved_back(self) -> tf.types.experimental.GenericFunction:
         built = self._built
-        store = built.plan.cache.store if built.plan.cache else None
+        store = built.plan.store
         shape = store.specs["image"].shape if store else built.batch_spec["image"].shape[1:]
         return traced(_mean_of_maps, self._stage, (shape[0], shape[1]))
 
