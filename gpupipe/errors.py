@@ -1,8 +1,9 @@
-"""The errors and warnings that every layer raises."""
+"""The errors and warnings that every layer raises, and the install commands that they give."""
 
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import inspect
 import sys
 import threading
@@ -67,5 +68,23 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f'{purpose} needs {module}. In gpupipe\'s folder, run: pip install ".[{extra}]"'
+            f"{purpose} needs {module}. In gpupipe's folder, run: {install_command(extra)}"
         ) from error
+
+
+def on_k80_lane() -> bool:
+    """Read from pip's records, so that it works where TensorFlow doesn't start."""
+    try:
+        return importlib.metadata.version("tensorflow").startswith("2.14.")
+    except importlib.metadata.PackageNotFoundError:
+        return False
+
+
+def install_command(extra: str) -> str:
+    """On the K80 lane it names that extra too, or pip might bring a NumPy that breaks the lane."""
+    return f'pip install ".[k80,{extra}]"' if on_k80_lane() else f'pip install ".[{extra}]"'
+
+
+def cuda_commands(k80: bool) -> tuple[str, str]:
+    """The commands that give a lane all of CUDA's libraries."""
+    return 'pip install ".[k80-cuda]"' if k80 else 'pip install ".[cuda]"', "gpupipe doctor --fix"

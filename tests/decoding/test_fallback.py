@@ -298,7 +298,7 @@ def test_dicom_rules():
 
 def test_dicom_without_pydicom_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pydicom", None)
-    with pytest.raises(ImportError, match=r"\[dicom\]"):
+    with pytest.raises(ImportError, match=r"dicom\]"):
         decode(bytes(128) + b"DICM")
 
 

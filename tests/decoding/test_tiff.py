@@ -88,7 +88,7 @@ def test_without_the_extra_values_are_true_or_the_extra_is_named():
     results = pickle.loads(done.stdout)
     for name, bands, _ in files:
         if isinstance(results[name], str):
-            assert name.endswith("lzw") and "[tiff]" in results[name], name
+            assert name.endswith("lzw") and "tiff]" in results[name], name
         else:
             np.testing.assert_array_equal(results[name], VALUES[..., :bands], name)
     for kind in (

@@ -64,7 +64,7 @@ def test_a_keras_that_cant_add_up_replicas_is_warned_of(loader, monkeypatch):
     monkeypatch.setattr(keras_lanes, "MIRRORS_WRONGLY", True)
     with mirrored(["CPU:0", "CPU:1"]).scope():
         model = tiny.classifier()
-    with pytest.warns(gp.PipelineWarning, match="keras>=3.10"):
+    with pytest.warns(gp.PipelineWarning, match=r"\.\[replicas\]"):
         gp.fit(model, loader, epochs=0)
 
 

@@ -112,7 +112,7 @@ def test_gpu_utilization_is_of_the_cards_in_use(nvml):
     assert "gpupipe-nvml" not in [thread.name for thread in threading.enumerate()]
 
 
-@pytest.mark.parametrize("why", ["Not Supported", r"\[nvml\]"])
+@pytest.mark.parametrize("why", ["Not Supported", r"nvml\]"])
 def test_without_nvml_it_says_why_once_and_goes_on(why, nvml, monkeypatch):
     nvml.loads.clear()
     if "nvml" in why:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpupipe.decoding.libraries.stored_image import StoredImage, UnreadableImage, check_size
-from gpupipe.errors import import_extra
+from gpupipe.errors import import_extra, install_command
 from gpupipe.sources.listing import DICOM_SIGNATURE
 
 _PIXEL_KEYS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
@@ -54,7 +54,8 @@ def _first_frame(pydicom: Any, header: Any) -> np.ndarray:
     syntax = header.file_meta.TransferSyntaxUID
     if not pydicom.pixels.get_decoder(syntax).is_available:
         raise UnreadableImage(
-            f"DICOM compressed as {syntax.name} needs a decoder: pip install 'pylibjpeg[all]'"
+            f"DICOM compressed as {syntax.name} needs a decoder. In gpupipe's folder, run: "
+            + install_command("dicom-codecs")
         )
     return pydicom.pixels.pixel_array(header, index=0)
 

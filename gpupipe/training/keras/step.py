@@ -76,7 +76,7 @@ class ModelStep:
             warn(
                 "With several replicas, Keras 3.0 to 3.9 log wrong losses and metrics, and the "
                 "earliest of them don't average the gradients. The same goes for model.fit. "
-                'Run: pip install "keras>=3.10"'
+                'In gpupipe\'s folder, run: pip install ".[replicas]"'
             )
         if replicas.distributed:
             one_row = bridge.blank(_resized(augmented_specs, rows or 1))
