@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from gpupipe.base import lanes
+from gpupipe.base.cuda.guard import check_cuda
 from gpupipe.device import placement
 from gpupipe.device.augmenter import ROW, Augmenter, StageAugmenter
 from gpupipe.errors import warn
@@ -73,6 +74,7 @@ class Built:
 @lanes.plain_shapes()
 def build(recipe: Recipe, seed: int, use_profile: bool = True) -> Built:
     lanes.refuse_forked_child()
+    check_cuda()
     plan = asked = Plan(recipe, seed).checked()
     warn_if_numbered_differently(plan.source, plan.labels)
     if plan.reader.warning:

@@ -1,0 +1,1 @@
+"""CUDA's libraries as this process finds them. Only `guard` imports TensorFlow."""
