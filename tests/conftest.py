@@ -73,6 +73,7 @@ GROUPS = {
     "no_tensorflow": [
         "base/test_machine.py*",
         "docs/*::test_links*",
+        "installs/test_architectures.py*",
         "sources/detection/*",
         "sources/files/test_csv.py*",
         "sources/test_selection.py*",

@@ -103,6 +103,6 @@ def test_doctor_shows_a_card_that_tensorflow_cannot_see(gpupipe, monkeypatch):
     facts = Facts(driver="470.256.02", cards=(k80,), tensorflow="2.20.0", cuda=12)
     monkeypatch.setattr(doctor_facts, "gather", lambda: facts)
     ran = gpupipe("doctor")
-    assert ran.code == 1 and '\n  pip install ".[k80]"\n' in ran.out
+    assert ran.code == 1 and '\n  pip install ".[k80-cuda]"\n' in ran.out
     (gpu,) = gpupipe("doctor", "--json").json["gpus"]
     assert (gpu["compute_capability"], gpu["supported"], gpu["visible"]) == ("3.7", False, False)

@@ -164,7 +164,7 @@ LISTS_A_K80 = 'echo "470.256.02, Tesla K80, 11441"'
 def test_doctor_sends_a_k80_to_its_lane(doctor):
     facts, problems = doctor(stand_in.K80, 1, nvidia_smi=LISTS_A_K80)
     assert facts.start_error is None and list(problems) == ["old-card"]
-    assert ".[k80]" in problems["old-card"].remedy
+    assert ".[k80-cuda]" in problems["old-card"].remedy
 
 
 @pytest.mark.skipif(not IS_K80, reason="the K80 lane's")

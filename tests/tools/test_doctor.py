@@ -1,6 +1,4 @@
-import importlib.metadata
 import os
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -8,8 +6,10 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from gpupipe.tools.doctor import doctor_facts, doctor_probe
-from gpupipe.tools.doctor.diagnosis import CUDA_11_PACKAGES, diagnose, passes
+from gpupipe.base.cuda.cudnn import Cudnn
+from gpupipe.tools.doctor import doctor_facts, doctor_probe, ptxas
+from gpupipe.tools.doctor.architectures import Code
+from gpupipe.tools.doctor.diagnosis import diagnose, passes
 from gpupipe.tools.doctor.doctor_facts import Card, Facts, Trial
 
 K80, T4 = Card("Tesla K80", (3, 7), 11441), Card("Tesla T4", (7, 5), 15360)
@@ -35,8 +35,25 @@ def failing(machine, **errors):
 GOOD_K80 = Facts(driver="470.256.02", cards=(K80, K80), seen=(K80, K80), trials=trials(), **OLD)
 GOOD_T4 = Facts(driver="550.54.15", cards=(T4,), seen=(T4,), trials=trials(), **CURRENT)
 LAPTOP = Facts(trials=trials("CPU:0"), missing_libraries=("libcuda.so.1",), **CURRENT)
+V100 = Card("Tesla V100", (7, 0))
+GOOD_V100 = replace(GOOD_T4, driver="580.65.06", cards=(V100,), seen=(V100,))
+CUDNN = Cudnn(Path("lib/libcudnn.so.9"), "9.29.0")
+ABORTING = replace(CUDNN, last_words="libnvrtc.so: cannot open shared object file")
+# As in cuDNN 9.29, of whose parts only one still has code for the older cards.
+CUDNN_CODE = tuple(Code(frozenset(sm), frozenset({120})) for sm in ({60, 70, 75, 80}, {75, 80}))
 
+
+def on_bus(*devices, **changes):
+    """A machine whose driver lists no card."""
+    cards = tuple(Card(f"NVIDIA device {device:#06x}") for device in devices)
+    return unseen(GOOD_T4, cards=cards, **changes)
+
+
+IGNORED = {"driver": "590.48.01", "driver_error": "No devices were found"}
 HEALTHY = {
+    "a V100 on its last driver": GOOD_V100,
+    "a T4 on a later driver": replace(GOOD_T4, driver="590.48.01"),
+    "a T4 with the newest cuDNN": replace(GOOD_T4, cudnn=CUDNN, cudnn_code=CUDNN_CODE),
     "a K80 on its lane": GOOD_K80,
     "a K80 that works on driver 450": replace(GOOD_K80, driver="450.203.08"),
     "a T4": GOOD_T4,
@@ -50,17 +67,17 @@ AILING = {
     "a K80 under a current TensorFlow": (
         unseen(GOOD_K80, missing_libraries=("libcudart.so.12",), **CURRENT),
         ["old-card"],
-        'pip install ".[k80]"\npip install nvidia-cuda-runtime-cu11==11.8.89',
+        'pip install ".[k80-cuda]"\ngpupipe doctor --fix',
     ),
     "a K80 that a current TensorFlow lists but can't run": (
         failing(replace(GOOD_K80, **CURRENT), xla="no kernel image", graph="no kernel image"),
         ["old-card"],
-        ".[k80]",
+        ".[k80-cuda]",
     ),
     "a card of capability 5.2, below the current wheel's kernels": (
         replace(GOOD_T4, cards=(M40,), seen=(M40,)),
         ["old-card"],
-        ".[k80]",
+        ".[k80-cuda]",
     ),
     "a K80 whose trials pass on the driver's compiler": (
         replace(GOOD_K80, ptxas="/usr/bin/ptxas", ptxas_error="the Tesla K80"),
@@ -81,12 +98,12 @@ AILING = {
     "a K80 with too new a cuDNN": (
         failing(GOOD_K80, convolution="No algorithm worked"),
         ["no-cudnn"],
-        "nvidia-cudnn-cu11==8.7.0.84",
+        "install 8.7",
     ),
     "a K80 without CUDA's libraries": (
         unseen(GOOD_K80, missing_libraries=("libcudnn.so.8",)),
         ["missing-library"],
-        "nvidia-cudnn-cu11==8.7.0.84",
+        ".[k80-cuda]",
     ),
     "a K80 without libdevice": (
         failing(GOOD_K80, xla="libdevice not found at ./libdevice.10.bc"),
@@ -101,7 +118,7 @@ AILING = {
     "a T4 without CUDA's libraries": (
         unseen(GOOD_T4, missing_libraries=("libcublas.so.12",)),
         ["missing-library"],
-        'pip install "tensorflow[and-cuda]==2.20.0"',
+        'pip install ".[cuda]"',
     ),
     "a container without the driver's library": (
         unseen(GOOD_T4, missing_libraries=("libcuda.so.1",)),
@@ -117,7 +134,11 @@ AILING = {
     "hidden cards": (unseen(GOOD_T4, visible_devices=""), ["hidden"], "unset CUDA_VISIBLE"),
     "a card that isn't there": (unseen(GOOD_T4, visible_devices="3"), ["hidden"], "nvidia-smi -L"),
     "unseen for no known reason": (unseen(GOOD_T4), ["unseen"], "/dev/nvidia0"),
-    "a CPU build": (unseen(GOOD_T4, cuda=None), ["cpu-build"], ".[cuda]"),
+    "a CPU build": (
+        unseen(GOOD_T4, cuda=None),
+        ["cpu-build"],
+        'uninstall tensorflow tensorflow-cpu\npip install ".[cuda]"',
+    ),
     "Windows": (unseen(GOOD_T4, cuda=None, system="Windows"), ["cpu-build"], "WSL"),
     "a full card": (failing(GOOD_T4, graph="CUDA_ERROR_OUT_OF_MEMORY"), ["busy"], "nvidia-smi"),
     "a result of NaN": (
@@ -130,6 +151,50 @@ AILING = {
         ["wrong-device"],
         'engine="xla"',
     ),
+    "a K80 lane that was given NumPy 2": (
+        Facts(start_error="_ARRAY_API not found", k80_lane=True),
+        ["no-start"],
+        'pip install ".[k80]"',
+    ),
+    "a V100 with no driver": (on_bus(0x1DB4, driver=None), ["no-driver"], "driver-580"),
+    "a V100 in a container": (on_bus(0x1DB4, driver=None), ["no-driver"], "--gpus all"),
+    "a V100 on too new a driver": (on_bus(0x1DB4, **IGNORED), ["new-driver"], "driver-580"),
+    "a GTX 1080 on too new a driver": (on_bus(0x1B80, **IGNORED), ["new-driver"], "driver-580"),
+    "an M40 on too new a driver": (on_bus(0x17FD, **IGNORED), ["new-driver"], "driver-580"),
+    "a K40 on too new a driver": (on_bus(0x1023, **IGNORED), ["new-driver"], "driver-470"),
+    "an M2090 on too new a driver": (on_bus(0x1091, **IGNORED), ["new-driver"], "driver-390"),
+    "a T4 that its driver doesn't list": (
+        on_bus(0x1EB8, **IGNORED),
+        ["broken-driver"],
+        "reinstall",
+    ),
+    "a P100 under the open kernel modules": (
+        on_bus(0x15F8, driver="580.65.06", driver_error="No devices were found"),
+        ["broken-driver"],
+        "proprietary",
+    ),
+    "an A100 beside a Kepler card for the screen": (
+        on_bus(0x128B, 0x20B0, driver=None),
+        ["no-driver"],
+        "525 or newer",
+    ),
+    "a V100 on an old driver": (unseen(GOOD_V100, driver="470.82"), ["old-driver"], "driver 580"),
+    "a V100 whose convolution fails": (
+        failing(GOOD_V100, convolution="No DNN in stream executor."),
+        ["no-cudnn"],
+        "install 9.10",
+    ),
+    "a second card for which cuDNN has no code": (
+        replace(GOOD_T4, cards=(T4, V100), seen=(T4, V100), cudnn=CUDNN, cudnn_code=CUDNN_CODE),
+        ["wrong-cudnn"],
+        "install 9.10",
+    ),
+    "a K80 whose cuDNN ends the process": (
+        failing(replace(GOOD_K80, cudnn=ABORTING), convolution="the process died of signal 6"),
+        ["cudnn-aborts"],
+        '".[k80-cuda]"\ngpupipe doctor --fix',
+    ),
+    "such a cuDNN with no card": (replace(LAPTOP, cudnn=ABORTING), ["cudnn-aborts"], "--fix"),
     "a broken install": (Facts(start_error="ImportError"), ["no-start"], "new environment"),
 }
 
@@ -145,17 +210,6 @@ def test_each_problem_gets_its_remedy(name):
     problems = diagnose(facts)
     assert [problem.kind for problem in problems] == kinds
     assert remedy in problems[0].remedy
-
-
-@pytest.mark.k80
-def test_the_cuda_packages_are_those_that_tensorflow_pins():
-    wanted = " ".join(importlib.metadata.requires("tensorflow"))
-    assert dict(re.findall(r"(nvidia-\S+) ?\(?==([\d.]+)", wanted)) == CUDA_11_PACKAGES
-
-
-def test_the_k80_page_gives_the_same_packages():
-    page = (Path(__file__).parents[2] / "docs" / "k80.md").read_text()
-    assert dict(re.findall(r"(nvidia-\S+)==([\d.]+)", page)) == CUDA_11_PACKAGES
 
 
 @pytest.mark.parametrize("name", ["xla", "graph", "convolution"])
@@ -228,3 +282,39 @@ def test_a_card_without_a_driver_is_found_on_the_bus(tmp_path, stand_ins):
     facts = doctor_facts.gather()
     assert (facts.driver, facts.cards) == (None, (Card("Tesla K80", (3, 7)),))
     assert "No module named 'no_such_tensorflow'" in facts.start_error
+
+
+@pytest.fixture
+def ptxas_for(tmp_path, monkeypatch):
+    """Which of some folders' ptxas a version of TensorFlow takes. Each folder names its version."""
+    monkeypatch.setattr(ptxas, "_SYSTEM_CUDA", str(tmp_path / "system"))
+    monkeypatch.setenv("PATH", str(tmp_path / "path" / "bin"))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_gpu_cuda_data_dir={tmp_path / 'flag'}")
+
+    def chosen(tensorflow, **versions):
+        for folder, version in versions.items():
+            (tmp_path / folder / "bin").mkdir(parents=True)
+            (tmp_path / folder / "bin" / "ptxas").write_text(f"#!/bin/sh\necho V{version}\n")
+            (tmp_path / folder / "bin" / "ptxas").chmod(0o755)
+        found = doctor_facts._with_ptxas(Facts(tensorflow=tensorflow, seen=(V100,))).ptxas
+        return Path(found).parents[1].name
+
+    return chosen
+
+
+@pytest.mark.parametrize(
+    ("tensorflow", "versions", "expected"),
+    [
+        ("2.14.1", {"path": "11.5.1", "flag": "11.8.89"}, "path"),
+        ("2.16.2", {"path": "12.9.86", "flag": "12.9.86"}, "path"),
+        ("2.17.0", {"path": "12.9.86", "flag": "12.9.86"}, "flag"),
+        ("2.22.1", {"path": "12.9.86", "flag": "12.9.86"}, "flag"),
+        ("2.22.1", {"path": "11.5.1", "system": "13.0.88"}, "system"),
+        ("2.22.1", {"home": "12.9.86", "system": "13.0.88"}, "home"),
+        ("2.14.1", {"home": "11.8.89", "system": "13.0.88"}, "system"),
+        ("2.14.1", {"system-11.8": "11.8.89", "system": "13.0.88"}, "system-11.8"),
+    ],
+)
+def test_ptxas_is_sought_in_the_order_of_the_tensorflow(ptxas_for, tensorflow, versions, expected):
+    assert ptxas_for(tensorflow, **versions) == expected

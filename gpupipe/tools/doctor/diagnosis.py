@@ -6,35 +6,24 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gpupipe.errors import cuda_commands
 from gpupipe.tools.doctor.doctor_facts import Capability, Card, Facts, Trial
+from gpupipe.tools.doctor.generations import (
+    BEFORE_TURING,
+    FERMI,
+    KEPLER,
+    Generation,
+    deciding_generation,
+    old_generation,
+)
 
 # A convolution may round to TF32, which keeps three digits.
 TOLERANCE = 5e-3
 
-# What tensorflow[and-cuda] 2.14 asks for, less TensorRT, which has no wheel for Python 3.11.
-CUDA_11_PACKAGES = {
-    "nvidia-cuda-runtime-cu11": "11.8.89",
-    "nvidia-cuda-nvcc-cu11": "11.8.89",
-    "nvidia-cuda-cupti-cu11": "11.8.87",
-    "nvidia-cublas-cu11": "11.11.3.6",
-    "nvidia-cudnn-cu11": "8.7.0.84",
-    "nvidia-cufft-cu11": "10.9.0.58",
-    "nvidia-curand-cu11": "10.3.0.86",
-    "nvidia-cusolver-cu11": "11.4.1.48",
-    "nvidia-cusparse-cu11": "11.7.5.86",
-    "nvidia-nccl-cu11": "2.16.5",
-}
-_INSTALL_CUDA_11 = "pip install " + " ".join(map("==".join, CUDA_11_PACKAGES.items()))
 _K80_LANE = (
     "In gpupipe's folder, make an environment with TensorFlow 2.14 and CUDA 11.8:\n"
     "python3.11 -m venv .venv-k80 && . .venv-k80/bin/activate\n"
-    f'pip install ".[k80]"\n{_INSTALL_CUDA_11}'
-)
-_KEPLER_DRIVER = 470
-_INSTALL_470 = (
-    "Install driver 470, the last that runs this card, and reboot. On Ubuntu 20.04 or 22.04:\n"
-    "sudo apt install nvidia-driver-470-server"
-)
+) + "\n".join(cuda_commands(k80=True))
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # for each major version of CUDA
 # Where the kernels in TensorFlow's wheels start, for each major version of CUDA.
 _LEAST_CAPABILITY = {11: (3, 5), 12: (6, 0), 13: (7, 5)}
@@ -60,8 +49,10 @@ def diagnose(facts: Facts) -> list[Problem]:
         if facts.ptxas_error is not None:
             problem = f"{facts.ptxas} comes first, and can't compile for {facts.ptxas_error}"
             found.append(Problem("wrong-compiler", problem, _install_compiler(facts)))
+        found += (of_cudnn := [*_cudnn_problems(facts)])
         for trial in facts.trials:
-            found += _trial_problems(facts, trial)
+            if not (of_cudnn and trial.name == "convolution"):
+                found += _trial_problems(facts, trial)
     return found
 
 
@@ -80,50 +71,96 @@ def _least_capability(facts: Facts) -> Capability:
 
 
 def _has_kepler(facts: Facts) -> bool:
-    return any(card.capability and card.capability[0] == 3 for card in facts.cards)
+    return deciding_generation(facts.cards) == KEPLER
 
 
-def _install_cuda(facts: Facts) -> str:
-    if facts.cuda == 11:
-        return _INSTALL_CUDA_11
-    return f'pip install "tensorflow[and-cuda]=={facts.tensorflow}"'
+def _install_cuda(facts: Facts, purpose: str) -> str:
+    commands = cuda_commands(k80=facts.cuda == 11 or facts.k80_lane)
+    return "\n".join([f"{purpose}. In gpupipe's folder:", *commands])
 
 
 def _install_compiler(facts: Facts) -> str:
     package = "print(list(nvidia.cuda_nvcc.__path__)[0])"
     return (
-        f"Install CUDA's compiler, and say where it is:\n{_install_cuda(facts)}\n"
-        f"NVCC=$(python -c 'import nvidia.cuda_nvcc; {package}')\n"
+        _install_cuda(facts, "Install CUDA's compiler, and say where it is")
+        + f"\nNVCC=$(python -c 'import nvidia.cuda_nvcc; {package}')\n"
         'export XLA_FLAGS="--xla_gpu_cuda_data_dir=$NVCC" PATH="$NVCC/bin:$PATH"'
     )
 
 
+def _install_cudnn(facts: Facts) -> str:
+    generations = {old_generation(card) for card in facts.cards}
+    which = "the matching one"
+    if KEPLER in generations:
+        which = "8.7, as 8.9 and later don't support Kepler"
+    elif BEFORE_TURING in generations and facts.cuda == 12:
+        which = f"9.10, the last that supports {BEFORE_TURING.name}"
+    return _install_cuda(facts, f"Take any other cuDNN off LD_LIBRARY_PATH, and install {which}")
+
+
+def _right_driver(old: Generation | None, least: int) -> str:
+    """What follows the word "install" in a remedy."""
+    if old is None:
+        return f"NVIDIA's driver, {least or 525} or newer, and reboot."
+    where = "On Ubuntu 20.04 or 22.04"
+    if old == BEFORE_TURING:
+        where = 'It needs the proprietary kernel modules, not the "open" ones. On Ubuntu'
+    package = f"nvidia-driver-{old.last_driver}" + "-server" * (old != FERMI)
+    return (
+        f"driver {old.last_driver}, the last that runs this card, and reboot. {where}:\n"
+        f"sudo apt install {package}"
+    )
+
+
 def _no_start(facts: Facts) -> Problem:
-    problem = f"TensorFlow doesn't start: {facts.start_error}"
-    remedy = 'Install gpupipe into a new environment. In its folder:\npip install ".[cuda]"'
-    return Problem("no-start", problem, _K80_LANE if _has_kepler(facts) else remedy)
+    if facts.k80_lane:  # most often after another package has brought NumPy 2
+        remedy = 'Put back the versions that it needs. In gpupipe\'s folder:\npip install ".[k80]"'
+    elif _has_kepler(facts):
+        remedy = _K80_LANE
+    else:
+        remedy = _install_cuda(facts, "Install gpupipe into a new environment")
+    return Problem("no-start", f"TensorFlow doesn't start: {facts.start_error}", remedy)
 
 
 def _driver_problems(facts: Facts) -> Iterator[Problem]:
-    kepler, name = _has_kepler(facts), facts.cards[0].name
+    old, name = deciding_generation(facts.cards), facts.cards[0].name
     branch = int(facts.driver.partition(".")[0]) if facts.driver else None
     least = _LEAST_DRIVER.get(facts.cuda or 0, 0)
-    install = f"Install NVIDIA's driver, {least or 525} or newer, and reboot."
+    driver = _right_driver(old, least)
+    install = f"Install {driver}"
     if branch is None:
-        container = " In a container, start it with --gpus all."
-        remedy = _INSTALL_470 if kepler else install + container
+        remedy = f"In a container, start it with --gpus all. Elsewhere, install {driver}"
         yield Problem("no-driver", f"No NVIDIA driver is running for the {name}.", remedy)
-    elif kepler and branch > _KEPLER_DRIVER:
-        yield Problem("new-driver", f"Driver {facts.driver} ignores Kepler cards.", _INSTALL_470)
+    elif old and branch > old.last_driver:
+        yield Problem("new-driver", f"Driver {facts.driver} ignores {old.name} cards.", install)
     elif facts.driver_error is not None:
-        remedy = "Reboot, which a driver needs after an update. If it still fails, reinstall it."
+        then = f"install {driver}" if old else "reinstall it."
+        remedy = f"Reboot, which a driver needs after an update. If it still fails, {then}"
         yield Problem("broken-driver", f"nvidia-smi fails: {facts.driver_error}", remedy)
-    elif kepler and branch < _KEPLER_DRIVER and not _all_pass(facts):
+    elif old == KEPLER and branch < KEPLER.last_driver and not _all_pass(facts):
         problem = f"Driver {facts.driver} may be too old for CUDA 11.8's libraries."
-        yield Problem("old-driver", problem, _INSTALL_470)
-    elif not kepler and branch < least and not _all_pass(facts):
+        yield Problem("old-driver", problem, install)
+    elif old in (None, BEFORE_TURING) and branch < least and not _all_pass(facts):
         problem = f"Driver {facts.driver} is too old for this TensorFlow's CUDA {facts.cuda}."
         yield Problem("old-driver", problem, install)
+
+
+def _cudnn_problems(facts: Facts) -> Iterator[Problem]:
+    if facts.cudnn is None:
+        return
+    unserved = {
+        card.name: None
+        for card in facts.cards or facts.seen
+        if card.capability and not all(code.runs_on(card.capability) for code in facts.cudnn_code)
+    }
+    if facts.cudnn.last_words is not None:
+        yield Problem("cudnn-aborts", facts.cudnn.complaint, _install_cudnn(facts))
+    elif unserved:
+        problem = (
+            f"The cuDNN in {facts.cudnn.path.parent} holds no code for the {', '.join(unserved)}, "
+            "so a model's convolutions fail there."
+        )
+        yield Problem("wrong-cudnn", problem, _install_cudnn(facts))
 
 
 def _all_pass(facts: Facts) -> bool:
@@ -132,7 +169,9 @@ def _all_pass(facts: Facts) -> bool:
 
 def _build_problems(facts: Facts) -> Iterator[Problem]:
     if facts.cuda is None:
-        remedy = 'In gpupipe\'s folder:\npip uninstall tensorflow-cpu\npip install ".[cuda]"'
+        # The two packages share their files, so removing one breaks the other.
+        advice, *install = _install_cuda(facts, "Install the build with CUDA").split("\n")
+        remedy = "\n".join([advice, "pip uninstall tensorflow tensorflow-cpu", *install])
         if facts.system == "Windows":
             remedy = "TensorFlow uses a GPU on Windows only under WSL 2. Install gpupipe there."
         elif _has_kepler(facts):
@@ -159,7 +198,7 @@ def _reasons_unseen(facts: Facts, explained: bool) -> Iterator[Problem]:
         yield Problem("hidden", problem, "Remove the setting:\nunset CUDA_VISIBLE_DEVICES")
     elif libraries and not wrong_build:
         problem = f"TensorFlow can't load {', '.join(libraries)}."
-        remedy = f"Install CUDA's libraries into this environment:\n{_install_cuda(facts)}"
+        remedy = _install_cuda(facts, "Install CUDA's libraries into this environment")
         yield Problem("missing-library", problem, remedy)
     elif explained:
         return
@@ -173,8 +212,8 @@ def _reasons_unseen(facts: Facts, explained: bool) -> Iterator[Problem]:
         problem = f"CUDA_VISIBLE_DEVICES={facts.visible_devices!r} names no usable card."
         yield Problem("hidden", problem, "Use a number or an id from:\nnvidia-smi -L")
     else:
-        remedy = "Install CUDA's libraries, and check that this user may open /dev/nvidia0:\n"
-        yield Problem("unseen", "TensorFlow sees no GPU.", remedy + _install_cuda(facts))
+        remedy = "Check that this user may open /dev/nvidia0, and install CUDA's libraries"
+        yield Problem("unseen", "TensorFlow sees no GPU.", _install_cuda(facts, remedy))
 
 
 def _trial_problems(facts: Facts, trial: Trial) -> Iterator[Problem]:
@@ -218,10 +257,8 @@ def _cause(facts: Facts, trial: Trial) -> tuple[str, str]:
     if mentions("libdevice|ptxas|nvlink|JIT compilation failed"):
         return "no-compiler", _install_compiler(facts)
     if trial.name == "convolution" or mentions("cudnn|DNN library"):
-        kepler = "cuDNN 8.9 and later don't support Kepler. " * _has_kepler(facts)
-        remedy = "Take any other cuDNN off LD_LIBRARY_PATH, and install the matching one:"
-        return "no-cudnn", f"{kepler}{remedy}\n{_install_cuda(facts)}"
+        return "no-cudnn", _install_cudnn(facts)
     old = any(card.capability and card.capability < (7, 0) for card in facts.seen)
     if mentions("no kernel image|NO_BINARY_FOR_GPU") and old and facts.cuda != 11:
         return "old-card", _K80_LANE
-    return "engine-fails", f"Install the CUDA libraries that match:\n{_install_cuda(facts)}"
+    return "engine-fails", _install_cuda(facts, "Install the CUDA libraries that match")

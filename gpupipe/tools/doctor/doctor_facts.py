@@ -7,7 +7,6 @@ import json
 import os
 import platform
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gpupipe.base.cuda import libraries
+from gpupipe.base.cuda.cudnn import Cudnn, try_loading
+from gpupipe.errors import on_k80_lane
+from gpupipe.tools.doctor import ptxas as ptxas_search
+from gpupipe.tools.doctor.architectures import Code, code_in
+
 Capability = tuple[int, int]
 
 MARK = "gpupipe-doctor "  # starts each line in which the probe reports
@@ -23,7 +28,6 @@ _PROBE = (sys.executable, "-m", "gpupipe.tools.doctor.doctor_probe")
 _PROBE_SECONDS = 600
 _PCI = Path("/sys/bus/pci/devices")
 _KERNEL_DRIVER = Path("/proc/driver/nvidia/version")
-_SYSTEM_CUDA = "/usr/local/cuda"
 _EMPTY_KERNEL = ".version 6.0\n.target sm_35\n.address_size 64\n.entry nothing() { ret; }\n"
 _NVIDIA, _DISPLAY_CLASS, _K80_DEVICE = "0x10de", "0x03", "0x102d"
 # The drivers that run these cards are too old to report a compute capability.
@@ -56,14 +60,18 @@ class Facts:
     driver_error: str | None = None  # what nvidia-smi said, if it failed
     cards: tuple[Card, ...] = ()  # as the driver sees them, or else the PCI bus
     visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES
+    k80_lane: bool = False  # by what is installed, whether or not it starts
     tensorflow: str | None = None
     start_error: str | None = None
     cuda: int | None = None  # the major version that TensorFlow was built for
     built_for: tuple[str, ...] = ()  # such as "sm_35"; newer builds don't say
     seen: tuple[Card, ...] = ()  # by TensorFlow
     missing_libraries: tuple[str, ...] = ()
+    loaded_libraries: tuple[Path, ...] = ()  # the cuBLAS and the cuDNN that TensorFlow took
     trials: tuple[Trial, ...] = ()
-    ptxas: str | None = None  # one that TensorFlow takes before pip's
+    cudnn: Cudnn | None = None
+    cudnn_code: tuple[Code, ...] = ()  # of each of its parts that holds any
+    ptxas: str | None = None  # the one that TensorFlow takes
     ptxas_error: str | None = None  # the card that it can't compile for, and what it said
 
 
@@ -76,16 +84,24 @@ def gather() -> Facts:
         driver_error=driver_error,
         cards=cards or _cards_on_bus(),
         visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        k80_lane=on_k80_lane(),
     )
-    return _with_ptxas(_with_tensorflow(machine))
+    return _with_ptxas(_with_cudnn(_with_tensorflow(machine)))
+
+
+def _with_cudnn(facts: Facts) -> Facts:
+    """Without a card TensorFlow loads no cuDNN, and then pip's is tried."""
+    cudnn = try_loading(facts.loaded_libraries or libraries.installed())
+    if cudnn is None:
+        return facts
+    parts = cudnn.path.parent.glob(cudnn.path.name.replace("libcudnn", "libcudnn_*"))
+    return replace(facts, cudnn=cudnn, cudnn_code=tuple(filter(None, map(code_in, parts))))
 
 
 def _with_ptxas(facts: Facts) -> Facts:
     """Try the compiler on each card. XLA hides its failure by falling back on the driver's."""
-    given = re.findall(r"--xla_gpu_cuda_data_dir=(\S+)", os.environ.get("XLA_FLAGS", ""))
-    folders = [*os.get_exec_path(), *(f"{root}/bin" for root in (*given[-1:], _SYSTEM_CUDA))]
-    ptxas = shutil.which("ptxas", path=os.pathsep.join(folders))
-    if ptxas is None or not facts.seen:
+    ptxas = _chosen_ptxas(facts.tensorflow) if facts.seen else None
+    if ptxas is None:
         return facts
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "empty.ptx")
@@ -97,6 +113,13 @@ def _with_ptxas(facts: Facts) -> Facts:
                 said = " ".join((out + err).split())[:200] or "it doesn't run"
                 return replace(facts, ptxas=ptxas, ptxas_error=f"the {name} ({target}): {said}")
     return replace(facts, ptxas=ptxas)
+
+
+def _chosen_ptxas(tensorflow: str | None) -> str | None:
+    for path in ptxas_search.candidates(tensorflow):
+        if not ptxas_search.is_passed_over(tensorflow, _run([path, "--version"], 60)[1]):
+            return path
+    return None
 
 
 def _ask_driver() -> tuple[str | None, str | None, tuple[Card, ...]]:
@@ -176,6 +199,8 @@ def _updated(facts: Facts, event: dict[str, Any]) -> Facts:
     if "seen" in event:
         cards = (Card(name, capability and tuple(capability)) for name, capability in event["seen"])
         return replace(facts, seen=tuple(cards))
+    if "loaded" in event:
+        return replace(facts, loaded_libraries=tuple(map(Path, event["loaded"])))
     if "trial" in event:
         return replace(facts, trials=(*facts.trials, Trial(**event["trial"])))
     return facts

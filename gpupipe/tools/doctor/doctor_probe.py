@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import lanes
+from gpupipe.base.cuda import libraries
 from gpupipe.device import placement
 from gpupipe.device.engines import ENGINES, compile_stage, gist
 from gpupipe.device.stage import Stage
@@ -79,6 +80,7 @@ def main(done: Collection[str]) -> None:
     gpus = tf.config.list_physical_devices("GPU")
     details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
     _report(seen=[(d.get("device_name", "GPU"), d.get("compute_capability")) for d in details])
+    _report(loaded=[str(path) for path in libraries.loaded()])
     for gpu in gpus:
         tf.config.experimental.set_memory_growth(gpu, True)  # A training job may be using it.
     device = placement.find_device(None)
