@@ -6,10 +6,11 @@ UV := .venv-tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python
 JOBS ?= 2
 LANE ?= .venv
+HAS_DRIVER := $(shell command -v nvidia-smi)
 # An idle process takes tests from a busy one, so every core works to the end.
 PYTEST := pytest -q -p no:cacheprovider --numprocesses $(JOBS) --dist worksteal
 
-.PHONY: demo quick test lint test-current test-k80 test-gpu test-versions bench bench-exported clean
+.PHONY: demo quick test lint test-current test-k80 test-gpu test-versions test-installs bench bench-exported clean
 
 demo: .venv/installed
 	.venv/bin/gpupipe autotune --budget 30
@@ -34,13 +35,18 @@ test-k80: .venv-k80/installed
 	.venv-k80/bin/$(PYTEST) -m "not no_tensorflow"
 
 # On a machine with a GPU. It ends with a report to paste.
-test-gpu: $(if $(filter .venv,$(LANE)),.venv/developing,$(LANE)/installed)
+test-gpu: $(if $(filter .venv,$(LANE)),.venv/developing,$(LANE)/installed) $(filter .venv-k80/cuda,$(LANE)/cuda)
 	$(LANE)/bin/python benchmarks/gpu_report.py
 
 # The training tests on releases between the two lanes. CI doesn't run this.
 test-versions: .venv-tf2.16/installed .venv-tf2.19/installed
 	.venv-tf2.16/bin/$(PYTEST) tests/training
 	.venv-tf2.19/bin/$(PYTEST) tests/training
+
+# Each documented install, for real, in an environment that is deleted afterwards. It needs no card,
+# but downloads several GB, so CI doesn't run it. INSTALLS names some of them, such as k80-cuda.
+test-installs: | $(UV)
+	python3 tests/installs/run.py --uv $(UV) --python '$(PYTHON)' --k80-python '$(K80_PYTHON)' $(INSTALLS)
 
 # A missed target fails its benchmark, and the rest still run. Each file has a process of its own,
 # so that it doesn't inherit another's heap.
@@ -65,7 +71,8 @@ $(UV):
 
 .venv/installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python '$(PYTHON)' .venv
-	$(INSTALL) .venv -e "$(if $(shell command -v nvidia-smi),.[cuda],.)"
+	$(INSTALL) .venv -e "$(if $(HAS_DRIVER),.[cuda],.)"
+	-$(if $(HAS_DRIVER),.venv/bin/gpupipe doctor --fix)
 	touch $@
 
 .venv/developing: .venv/installed
@@ -79,6 +86,11 @@ $(UV):
 .venv-k80/installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python '$(K80_PYTHON)' .venv-k80
 	$(INSTALL) .venv-k80 -e ".[k80,test]"
+	touch $@
+
+.venv-k80/cuda: .venv-k80/installed
+	$(INSTALL) .venv-k80 -e ".[k80-cuda]"
+	-.venv-k80/bin/gpupipe doctor --fix
 	touch $@
 
 KERAS_2.16 := 3.3

@@ -17,7 +17,7 @@ def fat_binary(*entries):
 
 def test_code_is_found_among_other_bytes_and_false_marks(tmp_path):
     cut_short = fat_binary((2, 35), (2, 37))[:-20]
-    by_chance = MARK + struct.pack("<Q", 100) + bytes(range(100))
+    by_chance = MARK + struct.pack("<Q", 80) + fat_binary((2, 50))[16:] + bytes(8)  # 8 too many
     parts = b"\x7fELF", fat_binary((2, 70), (1, 90)), by_chance, fat_binary((2, 120)), cut_short
     (tmp_path / "lib.so").write_bytes(b"".join(parts))
     assert str(code_in(tmp_path / "lib.so")) == "sm 70 120; PTX 90"

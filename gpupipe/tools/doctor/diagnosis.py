@@ -89,7 +89,7 @@ def _install_compiler(facts: Facts) -> str:
 
 
 def _install_cudnn(facts: Facts) -> str:
-    generations = {old_generation(card) for card in facts.cards}
+    generations = {old_generation(card) for card in facts.cards or facts.seen}
     which = "the matching one"
     if KEPLER in generations:
         which = "8.7, as 8.9 and later don't support Kepler"
