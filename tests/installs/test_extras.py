@@ -19,7 +19,7 @@ TEXTS = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("gpupipe/**/*.p
 def extras():
     """Python 3.10 has no reader of TOML."""
     table = (ROOT / "pyproject.toml").read_text().split("optional-dependencies]")[1].split("\n[")[0]
-    lists = re.findall(r"^([\w-]+) = \[(.*?)\]$", table, re.MULTILINE | re.DOTALL)
+    lists = re.findall(r"^([\w-]+) = \[(.*?)\](?:$|  #)", table, re.MULTILINE | re.DOTALL)
     return {name: [*map(Requirement, re.findall(r'"(.*?)"', text))] for name, text in lists}
 
 
