@@ -58,7 +58,7 @@ class ModelStep:
             warn(
                 "With several replicas, Keras 3.0 to 3.9 log wrong losses and metrics, and the "
                 "earliest of them don't average the gradients. The same goes for model.fit. "
-                'Run: pip install "keras>=3.10"'
+                'In gpupipe\'s folder, run: pip install ".[replicas]"'
             )
         if replicas.distributed:
             one_row = {name: _resized(spec, rows or 1) for name, spec in self.inputs.items()}
