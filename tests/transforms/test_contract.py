@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -129,6 +130,13 @@ def test_shape_type_and_range(transform):
 @each(ALL)
 def test_every_op_runs_on_a_gpu(transform):
     assert gpu_problems(graph_of(transform)) == []
+
+
+@each(ALL)
+def test_no_op_is_one_that_a_gpu_rounds_to_tf32(transform):
+    graph = graph_of(transform).graph.as_graph_def()
+    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    assert [node.name for node in nodes if re.search(r"MatMul|Einsum|Conv\d", node.op)] == []
 
 
 @each(ALL)
