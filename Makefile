@@ -52,9 +52,9 @@ bench: .venv/benchmarking .venv-k80/installed
 	.venv/bin/python benchmarks/chart.py build/speed.png build/device.json build/files.json \
 		build/decoding_less.json
 
-bench-exported: .venv/installed .venv-jax/installed
-	.venv/bin/python benchmarks/export_stage.py build/stage
-	.venv-jax/bin/python benchmarks/run_exported.py build/stage
+bench-exported: .venv/developing .venv-jax/installed
+	.venv/bin/python -m benchmarks.export_stage build/stage
+	.venv-jax/bin/python -m benchmarks.run_exported build/stage
 
 clean:
 	rm -rf .venv .venv-* build dist

@@ -1,47 +1,84 @@
-"""Export the fused stage as StableHLO, for `run_exported.py` to time where there is no TensorFlow.
+"""Export the device stage as StableHLO, for `run_exported` to check where there is no TensorFlow.
 
-Usage, on the current lane: python benchmarks/export_stage.py FOLDER [--batch N]
+Usage, on the current lane: python -m benchmarks.export_stage FOLDER
 """
 
-import argparse
-from pathlib import Path
+from __future__ import annotations
 
-import numpy as np
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+from unittest import mock
+
 import tensorflow as tf
 
-import gpupipe as gp
-from gpupipe.base.draws import fold
-from gpupipe.device.engines import compile_stage
-from gpupipe.device.stage import Stage
+from benchmarks.exported import folder
+from benchmarks.exported.cases import Case, checked_cases, timed_cases
+from benchmarks.exported.folder import HELD, Arrays, Program
+from gpupipe.base import lanes
+from gpupipe.base.tracing import traced
+from gpupipe.device.store import DeviceStore
+from gpupipe.transforms.base import Batch
 
-STAGE = Stage(
-    (
-        gp.RandomResizedCrop(224),
-        gp.FlipLeftRight(),
-        gp.Rotate(15),
-        gp.Brightness(0.2),
-        gp.Normalize(),
+_CPU = "/device:CPU:0"
+
+
+def exported(case: Case) -> Program:
+    """The program as a GPU gets it, with its input and the result of the CPU's graph engine."""
+    store = DeviceStore(case.stored, _CPU) if case.stored else None
+
+    def on_a_gpu(batch: Batch) -> Batch:
+        batch = dict(batch)
+        if store:
+            batch |= store.gather(batch.pop("rows"))
+        return case.stage.run(batch, fused=True, cpu=False) if case.stage else batch
+
+    function = traced(on_a_gpu, jit_compile=True)
+    with tf.device(_CPU), mock.patch.object(lanes, "wants_determinism", lambda: case.deterministic):
+        batch = {
+            name: tf.zeros([case.rows or len(value), *value.shape[1:]], value.dtype)
+            for name, value in sorted(case.batch.items())
+        }
+        concrete = function.get_concrete_function(batch)
+        text = function.experimental_get_compiler_ir(batch)(stage="stablehlo")
+    held = _held(concrete)
+    inputs = {k: (list(v.shape), tf.as_dtype(v.dtype).name) for k, v in (batch | held).items()}
+    outputs = sorted(concrete.structured_outputs)
+    if case.tolerance is None:
+        return Program(case.name, text, inputs, outputs)
+    return Program(
+        case.name, text, inputs, outputs, case.batch | held, _expected(case), case.tolerance
     )
-)
 
 
-def export(folder: Path, count: int) -> None:
-    """Write the program as a GPU gets it, an input, and the graph engine's result for it."""
-    coarse = np.random.default_rng(0).uniform(0, 255, (count, 64, 64, 3))
-    batch = {
-        "image": tf.cast(tf.image.resize(coarse, [256, 256]), tf.uint8),
-        "key": fold(0, tf.range(count)),
+def _held(concrete: tf.types.experimental.ConcreteFunction) -> Arrays:
+    """The tensors and variables that a function captured, which XLA takes after its arguments."""
+    variables = {id(variable.handle): variable for variable in concrete.variables}
+    return {
+        f"{HELD}{number}": variables.get(id(value), value).numpy()
+        for number, value in enumerate(concrete.captured_inputs)
     }
-    program = compile_stage(STAGE, "xla").experimental_get_compiler_ir(batch)(stage="stablehlo")
-    expected = compile_stage(STAGE, "graph")(batch)["image"]
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "stage.mlir").write_text(program)
-    np.savez_compressed(folder / "arrays.npz", expected=expected, **batch)
+
+
+def _expected(case: Case) -> Arrays:
+    """By another route than the program's: NumPy picks the rows, and no op goes through XLA."""
+    batch = dict(case.batch)
+    if case.stored:
+        rows = batch.pop("rows")
+        batch |= {name: value[rows] for name, value in case.stored.items()}
+    if case.stage is None:
+        return batch
+    with tf.device(_CPU):
+        tensors = {name: tf.constant(value) for name, value in batch.items()}
+        result = case.stage.run(tensors, fused=False, cpu=True)
+    return {name: value.numpy() for name, value in result.items()}
+
+
+def export(path: Path, cases: Iterable[Case]) -> None:
+    folder.write(path, map(exported, cases))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--batch", type=int, default=64)
-    given = parser.parse_args()
-    export(given.folder, given.batch)
+    export(parser.parse_args().folder, [*checked_cases(), *timed_cases()])
