@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gzip
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,7 +39,7 @@ def write(folder: Path, programs: Iterable[Program]) -> None:
         path.with_suffix(".mlir.gz").write_bytes(gzip.compress(program.text.encode()))
         arrays = {f"given.{name}": value for name, value in program.given.items()}
         arrays |= {f"expected.{name}": value for name, value in program.expected.items()}
-        np.savez_compressed(path.with_suffix(".npz"), **arrays)
+        np.savez_compressed(path.with_suffix(".npz"), allow_pickle=False, **arrays)
         index[program.name] = {k: getattr(program, k) for k in ("inputs", "outputs", "tolerance")}
     (folder / _INDEX).write_text(json.dumps(index))
 
@@ -48,14 +48,15 @@ def read(folder: Path) -> list[Program]:
     programs = []
     for name, entry in json.loads((folder / _INDEX).read_text()).items():
         path = _path(folder, name)
-        parts: dict[str, Arrays] = {"given": {}, "expected": {}}
         with np.load(path.with_suffix(".npz")) as arrays:
-            for key, value in arrays.items():
-                part, own_name = key.split(".", 1)
-                parts[part][own_name] = value
+            given, expected = _part(arrays, "given."), _part(arrays, "expected.")
         text = gzip.decompress(path.with_suffix(".mlir.gz").read_bytes()).decode()
-        programs.append(Program(name, text, **entry, **parts))
+        programs.append(Program(name, text, given=given, expected=expected, **entry))
     return programs
+
+
+def _part(arrays: Mapping[str, np.ndarray], prefix: str) -> Arrays:
+    return {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
 
 
 def _path(folder: Path, name: str) -> Path:

@@ -107,5 +107,5 @@ def kernel_microseconds(work: Work, method: Method) -> dict[str, Range]:
 
 
 def _range(seconds: Sequence[float]) -> Range:
-    picks = {"least": min, "median": statistics.median, "most": max}
-    return {name: round(pick(seconds) * 1e6, 1) for name, pick in picks.items()}
+    picks = {"least": min(seconds), "median": statistics.median(seconds), "most": max(seconds)}
+    return {name: round(value * 1e6, 1) for name, value in picks.items()}
