@@ -1,7 +1,7 @@
 # Each target installs what it needs into .venv* folders here. Only Python and make are assumed.
 PYTHON ?= python3
 K80_PYTHON ?= >=3.10,<3.12
-BENCHMARKS ?= device decoding_less files policies sources listing detection scans everyday training autotune
+BENCHMARKS ?= device decoding_less host_cost files policies sources listing detection scans everyday training autotune
 UV := .venv-tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python
 JOBS ?= 2
@@ -54,7 +54,7 @@ bench: .venv/benchmarking .venv-k80/installed
 	mkdir -p build
 	-for name in $(BENCHMARKS); do .venv/bin/pytest benchmarks/test_$$name.py -q --tb=line \
 		--benchmark-json build/$$name.json; done
-	-.venv-k80/bin/pytest benchmarks -q --tb=line -k "addons or tfa" --benchmark-json build/k80.json
+	-.venv-k80/bin/pytest benchmarks -q --tb=line -k "addons or tfa or host_cost" --benchmark-json build/k80.json
 	.venv/bin/python benchmarks/chart.py build/speed.png build/device.json build/files.json \
 		build/decoding_less.json
 

@@ -117,7 +117,7 @@ def exhaustive_grid(rig):
     values = itertools.product(*GRID.values())
     cells = [replace(rig.built.speed, **dict(zip(GRID, each, strict=True))) for each in values]
     for engine in GRID["engine"]:
-        rig.prepare(replace(rig.built.speed, engine=engine))
+        rig.route(replace(rig.built.speed, engine=engine))
     start = time.perf_counter()
     rates = {cell: rig.rate(cell, CELL_SECONDS) for cell in cells}
     seconds = time.perf_counter() - start
@@ -196,12 +196,12 @@ def allocated_bytes():
 
 def held_when_full(rig, speed):
     """What a loader holds once its consumer has paused, and every buffer has filled."""
-    prepare = rig.prepare(speed)
+    route = rig.route(speed)
     rig.rate(speed, 0.05)  # traces the graph
     time.sleep(2)  # for earlier iterators to let go
     gc.collect()
     before = allocated_bytes()
-    with running(rig.built.host, speed, Limits(), prepare) as batches:
+    with running(rig.built.host, speed, Limits(), route) as batches:
         for _ in itertools.islice(consumed(batches, rig.step), 12):
             pass
         time.sleep(1.5)

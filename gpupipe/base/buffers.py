@@ -25,8 +25,8 @@ _keep = tf.autograph.experimental.do_not_convert
 
 def is_large(shape: Any, dtype: Any) -> bool:
     """Whether a batch's entry is worth saving a copy of. The first axis counts the samples."""
-    dtype = tf.as_dtype(dtype)
-    return dtype != tf.string and math.prod(shape[1:]) * dtype.size >= _LARGE
+    dtype = np.dtype(dtype.as_numpy_dtype if isinstance(dtype, tf.DType) else dtype)
+    return not dtype.hasobject and math.prod(shape[1:]) * dtype.itemsize >= _LARGE
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from gpupipe.base import lanes
-from gpupipe.device.augmenter import Augmenter
+from gpupipe.base.tracing import traced
+from gpupipe.device import placement
+from gpupipe.device.augmenter import StageAugmenter
 from gpupipe.device.parcel import Layout, Parcel
 from gpupipe.transforms.base import Batch
 
@@ -55,9 +57,27 @@ def rows_from(block: Parcel, start: tf.Tensor | int, count: tf.Tensor | int) -> 
 @dataclass(frozen=True)
 class Arrival:
     layout: Layout
-    augmenter: Augmenter | None  # None where the host has augmented already
+    augmenter: StageAugmenter | None  # None where the host has augmented already
 
     def __call__(self, parcel: Parcel, rows: int | None = None) -> Batch:
         """The augmented batch. `rows` is how many the parcel has, where that is certain."""
-        batch = self.layout.unpack(parcel if rows is None else with_rows(parcel, rows))
-        return self.augmenter(batch) if self.augmenter else batch
+        parcel = parcel if rows is None else with_rows(parcel, rows)
+        if self.augmenter is None:
+            return self.layout.unpack(parcel)
+        if tf.executing_eagerly() or self.augmenter.engine_name == "xla":
+            return self.augmenter(self.layout.unpack(parcel))
+        return self._out_of_line(self.augmenter, parcel)
+
+    def _out_of_line(self, augmenter: StageAugmenter, parcel: Parcel) -> Batch:
+        """Inline, plain ops are optimised with what is around them, and may round otherwise."""
+        device, types = tf.constant(0.0).device, {}
+
+        def augment(parcel: Parcel) -> Batch:
+            with tf.device(device):
+                batch = augmenter(self.layout.unpack(parcel))
+                types.update({name: value.dtype for name, value in batch.items()})
+                batch = placement.carried(batch)
+            return lanes.staying_put(batch)
+
+        carried = traced(augment, experimental_attributes={"_noinline": True})(parcel)
+        return {name: placement.as_type(value, types[name]) for name, value in carried.items()}

@@ -49,10 +49,14 @@ class Route:
         in_blocks = self._device != HOST and self._names is None and self._inspect is None
         conveyor = Conveyor(host, start, stop, speed, lambda h: calls(h).ending, in_blocks)
 
+        def next_group() -> Iterable[Delivery]:
+            taken = conveyor.fetch(lambda: calls(conveyor.host).take(conveyor))
+            return calls(conveyor.host).deliver(conveyor, taken)
+
         def groups() -> Generator[Iterable[Delivery], None, None]:
             try:
                 while not conveyor.is_over:
-                    yield conveyor.fetch(lambda: calls(conveyor.host).fetch(conveyor))
+                    yield next_group()
             finally:
                 conveyor.close()
 

@@ -64,12 +64,16 @@ class RouteCalls:
         self._starts: dict[int, tf.Tensor] = {}
         self._first: Callable[..., Flat] | None = None
 
-    def fetch(self, conveyor: Conveyor) -> Iterable[Delivery]:
-        """The batches of the conveyor's next element."""
+    def take(self, conveyor: Conveyor) -> Flat:
+        """The call itself, which may fail and be made again."""
         iterator = conveyor.iterator
         self._first = self._first or self._traced_first(iterator.element_spec)
         handle = tf.nest.flatten(iterator, expand_composites=True)
-        values = iter(self._first(*handle, self._start(conveyor.place)))
+        return self._first(*handle, self._start(conveyor.place))
+
+    def deliver(self, conveyor: Conveyor, taken: Flat) -> Iterable[Delivery]:
+        """The batches of the element that `take` gave."""
+        values = iter(taken)
         span = conveyor.advance(*next(values).numpy().tolist())
         if not span.places:
             return [(None, span.after)]

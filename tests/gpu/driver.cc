@@ -86,8 +86,10 @@ Block block_at(size_t address) {
 }
 
 CUresult copy(const char* kind, size_t to, size_t from, size_t size, void* stream) {
-  memmove((void*)to, (void*)from, size);
+  // A card moves pinned memory by itself. To time the host alone, large such copies are left out.
+  static const bool is_free = getenv("STAND_IN_FREE_COPIES");
   bool known = block_at(to).start && block_at(from).start;
+  if (!(is_free && known && size > 65536)) memmove((void*)to, (void*)from, size);
   return record(kind, stream, size, known ? "pinned" : "pageable");
 }
 

@@ -2,17 +2,17 @@
 
     python -m tests.gpu.stand_in --cards 5 tests/gpu/measure.py FILE [MEASUREMENT ...]
 
-Starting TensorFlow is slow, so all measurements share one process. test_stand_in.py judges them.
+Starting TensorFlow is slow, so measurements share a process. test_stand_in.py judges them.
 """
 
 import functools
+import itertools
 import json
 import os
 import sys
 import tempfile
 import time
 import traceback
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,8 @@ from PIL import Image
 from tensorflow.python.eager import context
 
 import gpupipe as gp
+from gpupipe.loader import cursor_of
+from tests import calls
 from tests.gpu import events
 
 BATCH, SIDE, STEPS, WARM_UP = 12, 32, 30, 3
@@ -32,7 +34,7 @@ STANDARD = (
     *(gp.Brightness(0.2), gp.Normalize()),
 )
 SCRATCH = tempfile.TemporaryDirectory()
-MEASUREMENTS = {}
+MEASUREMENTS, CALLS = {}, []
 
 
 def measurement(function):
@@ -50,37 +52,38 @@ class Steps:
     def __call__(self, *_):
         if self._reads_ahead and len(self._marks) == WARM_UP:
             self._ahead = self._uploads_come_early()
-        self._marks.append(events.now())
+        self._marks.append((events.now(), len(CALLS)))
 
     def _uploads_come_early(self):
-        """Whether the next step's batch goes up while this step is held back."""
+        """Whether this step's batch has gone up, although the step is held back."""
         for _ in range(400):
-            sizes = Counter(event.size for event in events.between(self._start).of("upload"))
-            if max(sizes[PIXELS], sizes[4 * PIXELS], sizes[PIXELS // 4] // 4) > WARM_UP + 1:
+            sizes = [event.size for event in events.between(self._start).of("upload")]
+            if sum(size for size in sizes if size >= PIXELS // 4) > WARM_UP * PIXELS:
                 return True
             time.sleep(0.05)
         return False
 
-    def summary(self):
-        seen = events.between(self._marks[WARM_UP], self._marks[WARM_UP + STEPS])
+    def summary(self, together=1):
+        """Means for a step. `together` steps lay between two calls of this object."""
+        first, last = (self._marks[step // together] for step in (WARM_UP, WARM_UP + STEPS))
+        seen = events.between(first[0], last[0])
         # The smallest are the model's own, such as a step count or a gradient's shape.
         uploads = [event for event in seen.of("upload") if event.size > 16]
         large = [event for event in uploads if event.size >= PIXELS // 4]
-        # Reading ahead moves a batch or two across the ends of the window, so means are rounded.
         return {
-            "uploads": round(len(uploads) / STEPS),
-            "pixel uploads": round(len(large) / STEPS),
+            "calls": (last[1] - first[1]) / STEPS,
+            "uploads": len(uploads) / STEPS,
+            "bytes": sum(event.size for event in uploads) / STEPS,
+            "bytes back": seen.total("download") / STEPS,
             "cards with pixels": sorted({event.card for event in large}),
             "pageable uploads": sum(event.detail == "pageable" for event in uploads),
             "uploads among kernels": len(
                 {event.stream for event in uploads} & {event.stream for event in seen.of("kernel")}
             ),
             "ahead": self._ahead,
-            "downloads": len(seen.of("download")),
             "largest download": max((event.size for event in seen.of("download")), default=0),
             "syncs": len(seen.of("sync")),
             "largest peer copy": max((event.size for event in seen.of("peer")), default=0),
-            "kernels": round(len(seen.of("kernel")) / STEPS),
         }
 
 
@@ -114,11 +117,10 @@ def iterated(loader, reads_ahead=True):
     return steps.summary() | {"entries": on_gpu}
 
 
-def fitted(loader, strategy=None, callbacks=(), **names):
+def model_on(strategy, **options):
     """With layers that need neither cuBLAS nor cuDNN, and variables that need no random draws."""
-    keras = tf.keras
 
-    class Model(keras.Model):
+    class Model(tf.keras.Model):
         def __init__(self):
             super().__init__()
             self.gain = self.add_weight(name="gain", shape=[3], initializer="ones")
@@ -131,15 +133,106 @@ def fitted(loader, strategy=None, callbacks=(), **names):
 
     with (strategy or tf.distribute.get_strategy()).scope():
         model = Model()
-        model.compile("sgd", loss)
+        model.compile("sgd", loss, **options)
+    return model
 
-    class Marks(keras.callbacks.Callback):
+
+def fitted(loader, strategy=None, callbacks=(), together=1, reads_ahead=True, epochs=1, **names):
+    """What the last of the epochs does."""
+    steps = Steps(reads_ahead and together == 1)
+
+    class Marks(tf.keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.counts = epoch == epochs - 1
+
         def on_train_batch_begin(self, batch, logs=None):
-            steps()
+            if self.counts:
+                steps()
 
-    steps = Steps()
-    history = gp.fit(model, loader, verbose=0, callbacks=[Marks(), *callbacks], **names).history
-    return steps.summary() | {"logs": sorted(history)}
+    model, callbacks = model_on(strategy, steps_per_execution=together), [Marks(), *callbacks]
+    history = gp.fit(model, loader, epochs=epochs, verbose=0, callbacks=callbacks, **names).history
+    return steps.summary(together) | {"logs": sorted(history)}
+
+
+def as_a_dataset(loader, reads_ahead):
+    steps = Steps(reads_ahead)
+    for _ in loader.dataset():
+        steps()
+    return steps.summary()
+
+
+def in_a_function(loader):
+    """A custom loop over `host_dataset`, where TensorFlow uploads each entry that the step uses."""
+    steps, batches = Steps(reads_ahead=False), iter(loader.host_dataset())
+
+    @tf.function(autograph=False)
+    def step():
+        batch = loader.augmenter(next(batches))
+        return batch["image"], batch["label"] + 1
+
+    for _ in range(WARM_UP + STEPS + 1):
+        steps()
+        step()
+    return steps.summary()
+
+
+def distributed(loader, strategy):
+    steps = Steps(reads_ahead=False)
+
+    @tf.function(autograph=False)
+    def step(batches):
+        augment = lambda own: tf.reduce_mean(loader.augmenter(own)["image"])  # noqa: E731
+        return strategy.run(augment, (next(batches),))
+
+    batches = iter(strategy.distribute_datasets_from_function(gp.input_fn(loader)))
+    for _ in range(WARM_UP + STEPS + 1):
+        steps()
+        step(batches)
+    return steps.summary()
+
+
+CACHES = {
+    "arrays": arrays,
+    "memory": lambda: arrays().cache("memory"),
+    "disk": lambda: arrays().cache(Path(SCRATCH.name, "cache")),
+    "jpegs": lambda: arrays().cache("memory", quality=90),
+    "echo": lambda: arrays().echo(2),
+    "device": lambda: arrays().cache("device"),
+}
+CONSUMERS = {
+    "loader": lambda loader, kind: iterated(loader, kind != "device"),
+    "fit": lambda loader, kind: fitted(loader, reads_ahead=kind != "device"),
+    "dataset": lambda loader, kind: as_a_dataset(loader, kind != "device"),
+    "host_dataset": lambda loader, kind: in_a_function(loader),
+    "input_fn": lambda loader, kind: distributed(loader, tf.distribute.OneDeviceStrategy("GPU:0")),
+}
+
+
+@functools.cache
+def cached_loader(kind):
+    return CACHES[kind]().batch(BATCH, "pad").augment(gp.FlipLeftRight()).build()
+
+
+def consumed(consumer, kind):
+    return CONSUMERS[consumer](cached_loader(kind), kind)
+
+
+for pair in itertools.product(CONSUMERS, CACHES):
+    MEASUREMENTS[" from ".join(pair)] = functools.partial(consumed, *pair)
+
+
+@measurement
+def copied_once():
+    """Whether the pixels that are sent lie in the very memory that they were gathered into."""
+    found = {}
+    for kind in ("arrays", "memory", "disk", "echo", "auto"):
+        loader = with_an_auto_cache() if kind == "auto" else cached_loader(kind)
+        list(map(len, loader.epoch(0)))
+        (stage,) = cursor_of(loader).built.host._pinning
+        image = next(iter(loader.host_dataset()))["image"]
+        address = np.asarray(memoryview(image)).ctypes.data
+        found[kind] = address in stage.buffers._lent
+    return found
 
 
 @measurement
@@ -192,11 +285,6 @@ def readme_in_an_estimator():
 
 
 @measurement
-def from_arrays():
-    return iterated(small(arrays()).build())
-
-
-@measurement
 def augmented_on_the_host():
     return iterated(small(arrays(), device="CPU:0").build())
 
@@ -204,16 +292,6 @@ def augmented_on_the_host():
 @measurement
 def augmented_on_the_host_in_fit():
     return fitted(small(arrays(), device="CPU:0").build())
-
-
-@measurement
-def cache_in_memory():
-    return iterated(small(arrays().cache("memory")).build())
-
-
-@measurement
-def cache_on_disk():
-    return iterated(small(arrays().cache(Path(SCRATCH.name, "cache"))).build())
 
 
 @functools.cache
@@ -229,22 +307,17 @@ def cache_auto_while_it_fills():
 
 @measurement
 def cache_auto_once_on_the_device():
-    return iterated(with_an_auto_cache(), reads_ahead=False)
+    return fitted(with_an_auto_cache(), reads_ahead=False, epochs=2)
 
 
 @measurement
-def cache_of_jpegs():
-    return iterated(small(arrays().cache("memory", quality=90)).build())
+def three_steps_in_a_call():
+    return fitted(cached_loader("arrays"), together=3)
 
 
 @measurement
-def echoed_and_padded():
-    return iterated(arrays().echo(2).batch(BATCH, "pad").build())
-
-
-@measurement
-def cache_on_the_device():
-    return iterated(small(arrays().cache("device")).build(), reads_ahead=False)
+def three_steps_in_a_call_on_the_device():
+    return fitted(cached_loader("device"), together=3)
 
 
 @measurement
@@ -253,10 +326,11 @@ def cache_on_half_a_card():
 
 
 @functools.cache
-def with_masks():
-    """On the graph engine, whose plain ops keep int32 in the host's memory."""
+def with_masks(cache=None, engine="graph"):
+    """The graph engine's plain ops would keep int32 in the host's memory."""
     pipeline = arrays(mask=np.zeros((SAMPLES, SIDE, SIDE), np.int32))
-    return small(pipeline, engine="graph").augment(gp.Rotate(15), fill_value=0.5).build()
+    pipeline = pipeline.cache(cache) if cache else pipeline.echo(2)
+    return small(pipeline, engine=engine).augment(gp.Rotate(15), fill_value=0.5).build()
 
 
 @measurement
@@ -267,6 +341,26 @@ def masks_iterated():
 @measurement
 def masks_in_fit():
     return fitted(with_masks(), y="mask")
+
+
+@measurement
+def masks_that_fit_does_not_read():
+    return fitted(with_masks())
+
+
+@measurement
+def masks_on_the_device():
+    return iterated(with_masks("device", "xla"), reads_ahead=False)
+
+
+@measurement
+def masks_on_the_device_without_xla():
+    return iterated(with_masks("device"), reads_ahead=False)
+
+
+@measurement
+def masks_on_the_device_in_fit():
+    return fitted(with_masks("device", "xla"), reads_ahead=False, y="mask")
 
 
 @functools.cache
@@ -281,19 +375,23 @@ def four_cards_in_fit():
 
 
 @measurement
+def four_cards_three_steps_in_a_call():
+    return fitted(small(arrays()).build(), four_cards(), together=3)
+
+
+@measurement
+def four_cards_on_the_device():
+    return fitted(small(arrays().cache("device")).build(), four_cards(), reads_ahead=False)
+
+
+@measurement
+def four_cards_three_steps_in_a_call_on_the_device():
+    return fitted(small(arrays().cache("device")).build(), four_cards(), together=3)
+
+
+@measurement
 def four_cards_in_a_custom_loop():
-    loader, strategy, steps = small(arrays().repeat()).build(), four_cards(), Steps()
-
-    @tf.function(autograph=False)
-    def step(batch):
-        return strategy.run(lambda own: tf.reduce_mean(loader.augmenter(own)["image"]), (batch,))
-
-    batches = iter(strategy.distribute_datasets_from_function(gp.input_fn(loader)))
-    for _ in range(WARM_UP + STEPS + 1):
-        batch = next(batches)
-        steps()
-        step(batch)
-    return steps.summary()
+    return distributed(small(arrays().repeat()).build(), four_cards())
 
 
 def launches(augmenter, count, side):
@@ -368,7 +466,8 @@ def main(path, *names):
     for name in names or MEASUREMENTS:
         began = sum(os.times()[:4])
         try:
-            results[name] = MEASUREMENTS[name]()
+            with calls.counted(CALLS):
+                results[name] = MEASUREMENTS[name]()
         except Exception:
             results[name] = {"error": traceback.format_exc()}
         print(f"{name}, in {sum(os.times()[:4]) - began:.1f} s of CPU: {results[name]}", flush=True)

@@ -17,90 +17,139 @@ IS_K80 = stand_in.CARD == stand_in.K80
 
 
 CHECKS = {}
+KERNELS = ("standard_chain", "every_transform", "under_determinism")
 
 
 def check(function):
     CHECKS[function.__name__] = function
 
 
-def test_what_the_driver_sees(tmp_path, subtests):
-    """One test for all the checks below, or xdist's workers would wait for each other's process."""
-    path = tmp_path / "measured.json"
-    variables = stand_in.environment(tmp_path / "log", cards=5)
-    command = [sys.executable, stand_in.HERE / "measure.py", path]
-    subprocess.run(command, env=variables, check=True, timeout=1200)
-    results = json.loads(path.read_text())
+def on_the_stand_in(script, folder, cards, *arguments):
+    variables = stand_in.environment(folder / "log", cards)
+    command = [sys.executable, stand_in.HERE / script, *arguments]
+    return subprocess.check_output(command, env=variables, timeout=1200, text=True)
+
+
+def measuring(folder, names):
+    """A test for each process, or xdist's workers would each start the same one."""
+    on_the_stand_in("measure.py", folder, 5, folder / "measured.json", *names)
+    results = json.loads((folder / "measured.json").read_text())
 
     def measured(name):
         if "error" in results[name]:
             pytest.fail(results[name]["error"], pytrace=False)
         return results[name]
 
-    for name in UPLOADS:
-        with subtests.test(name):
-            each_entry_goes_up_once_and_nothing_comes_back(measured(name), *UPLOADS[name])
-    for name, function in CHECKS.items():
-        with subtests.test(name):
-            function(measured)
+    return measured
 
 
-# Each way to run, with its uploads in a step, and how many of those are pixels. A batch's entries
-# are image, label, index and key, and `gp.fit` uploads only those that it uses.
-UPLOADS = {
-    "readme_iterated": (4, 1),
-    "readme_in_fit": (3, 1),
-    "readme_in_a_custom_loop": (4, 1),
-    "from_arrays": (4, 1),
-    "augmented_on_the_host": (3, 1),
-    "augmented_on_the_host_in_fit": (2, 1),
-    "cache_in_memory": (4, 1),
-    "cache_on_disk": (4, 1),
-    "cache_auto_while_it_fills": (5, 1),  # under a random crop, whose windows are an entry
-    "cache_auto_once_on_the_device": (5, 0),
-    "cache_of_jpegs": (4, 1),
-    "echoed_and_padded": (5, 1),
-    "cache_on_the_device": (4, 0),
-    "cache_on_half_a_card": (4, 0),
-    "masks_iterated": (5, 2),
-    "masks_in_fit": (3, 2),
+# Bytes of a batch of 12: its uint8 pixels, and one int64 for each sample.
+PIXELS, NUMBER = 12 * 32 * 32 * 3, 12 * 8
+KINDS = ("arrays", "memory", "disk", "jpegs", "echo")
+# For each way to run: its calls into TensorFlow, its uploads and their bytes, for one step. The
+# loader sends label, index, key and weight, and the others only what they read.
+COUNTS = {
+    # Small batches that need no decoding go up four at a time.
+    **{f"loader from {kind}": (1, 0.5, PIXELS + 4 * NUMBER) for kind in KINDS[:3]},
+    **{f"loader from {kind}": (1, 2, PIXELS + 4 * NUMBER) for kind in KINDS[3:]},
+    "loader from device": (1, 0, 0),
+    **{f"fit from {kind}": (1, 2, PIXELS + 2 * NUMBER) for kind in KINDS},
+    "fit from device": (1, 0, 0),
+    # The second call is the consumer's own, for the dataset's next element.
+    **{f"dataset from {kind}": (2, 2, PIXELS + 2 * NUMBER) for kind in KINDS},
+    "dataset from device": (2, 1, 3 * NUMBER),
+    # Here TensorFlow uploads, one entry at a time.
+    **{f"host_dataset from {kind}": (1, 3, PIXELS + 2 * NUMBER) for kind in KINDS},
+    "host_dataset from device": (1, 3, 3 * NUMBER),
+    **{f"input_fn from {kind}": (1, 5, PIXELS + 3.5 * NUMBER) for kind in KINDS},
+    "input_fn from device": (1, 5, 4.5 * NUMBER),
+}
+OTHER_COUNTS = {
+    "readme_iterated": (1, 2, PIXELS + 3 * NUMBER),
+    "readme_in_fit": (1, 2, PIXELS + 2 * NUMBER),
+    "readme_in_a_custom_loop": (2, 2, PIXELS + 3 * NUMBER),
+    "augmented_on_the_host": (1, 2, 4 * PIXELS + 2 * NUMBER),
+    "augmented_on_the_host_in_fit": (1, 2, 4 * PIXELS + NUMBER),
+    "cache_auto_while_it_fills": (1, 2, PIXELS + 5 * NUMBER),  # a crop's windows are an entry
+    "cache_auto_once_on_the_device": (1, 0, 0),
+    "cache_on_half_a_card": (1, 0, 0),
+    "three_steps_in_a_call": (1 / 3, 2, PIXELS + 2 * NUMBER),
+    "three_steps_in_a_call_on_the_device": (1 / 3, 0, 0),
+    # Only a compiled function can return int32 on a GPU. Others need an op to rename its type.
+    "masks_iterated": (2, 3, PIXELS * 7 / 3 + 3 * NUMBER),
+    "masks_on_the_device_without_xla": (2, 0, 0),
+    "masks_on_the_device": (1, 0, 0),
+    "masks_in_fit": (1, 3, PIXELS * 7 / 3 + 2 * NUMBER),
+    "masks_that_fit_does_not_read": (1, 2, PIXELS + 2 * NUMBER),
+    "masks_on_the_device_in_fit": (1, 0, 0),
+}
+FOUR_CARDS = {
+    "four_cards_in_fit": (1, 8, PIXELS + 2 * NUMBER),
+    "four_cards_three_steps_in_a_call": (1 / 3, 8, PIXELS + 2 * NUMBER),
+    "four_cards_on_the_device": (1, 0, 0),
+    "four_cards_three_steps_in_a_call_on_the_device": (1 / 3, 0, 0),
+    "four_cards_in_a_custom_loop": (1, 16, PIXELS + 3 * NUMBER),
 }
 
 
-def assert_overlaps_the_steps(seen):
-    assert seen["pageable uploads"] == seen["uploads among kernels"] == 0
+def assert_counts(seen, expected):
+    # Reading ahead moves a batch or a block across the ends of the window.
+    assert (seen["calls"], seen["uploads"], seen["bytes"]) == pytest.approx(expected, rel=0.15)
+    assert all(seen.get("entries", {}).values())  # they lie on the GPU
+    assert seen["pageable uploads"] == seen["uploads among kernels"] == seen["syncs"] == 0
     assert seen["ahead"] is not False
 
 
-def each_entry_goes_up_once_and_nothing_comes_back(seen, uploads, pixel_uploads):
-    assert (seen["uploads"], seen["pixel uploads"]) == (uploads, pixel_uploads)
-    assert seen["downloads"] == seen["syncs"] == 0
-    assert all(seen.get("entries", {}).values())  # they lie on the GPU
-    assert_overlaps_the_steps(seen)
+def test_each_consumer_from_each_cache(tmp_path, subtests):
+    measured = measuring(tmp_path, [*COUNTS, "copied_once"])
+    for name, expected in COUNTS.items():
+        with subtests.test(name):
+            assert_counts(seen := measured(name), expected)
+            # A dataset's elements live on the host, and a strategy asks if its data has ended.
+            back = {"dataset": 4 * PIXELS + NUMBER, "input_fn": 8}.get(name.split()[0], 0)
+            assert seen["bytes back"] == pytest.approx(back, rel=0.15)
+    assert all(measured("copied_once").values()), measured("copied_once")
 
 
-def an_estimator_reads_back_only_its_loss_and_step(measured):
-    seen = measured("readme_in_an_estimator")
-    assert (seen["uploads"], seen["pixel uploads"]) == (3, 1)
-    assert seen["largest download"] <= 8
-    assert_overlaps_the_steps(seen)
+def test_other_ways_to_run(tmp_path, subtests):
+    others = ["autotune", *["readme_in_an_estimator"] * IS_K80, "cards_with_a_context"]
+    measured = measuring(tmp_path, [*OTHER_COUNTS, *FOUR_CARDS, *others])
+    for name, expected in OTHER_COUNTS.items():
+        with subtests.test(name):
+            assert_counts(seen := measured(name), expected)
+            assert seen["bytes back"] == seen["largest peer copy"] == 0
+    for name, expected in FOUR_CARDS.items():
+        with subtests.test(name):
+            assert_counts(seen := measured(name), expected)
+            assert seen["cards with pixels"] == [1, 2, 3, 4] * bool(expected[1])
+            # Only the model's three gradients, and single numbers for its metrics.
+            assert seen["largest peer copy"] <= 12 and seen["largest download"] <= 8
+    assert measured("cards_with_a_context") == [1, 2, 3, 4]  # a hidden card gets none
+    assert {"device", "engine"} <= set(measured("autotune")["best"])
+    assert "input_wait" in measured("readme_in_fit")["logs"]
+    if IS_K80:  # the other lane has no tf.estimator
+        seen = measured("readme_in_an_estimator")
+        assert (seen["uploads"], seen["bytes"]) == pytest.approx((3, PIXELS + 2 * NUMBER), rel=0.15)
+        assert seen["largest download"] <= 8  # its loss and its step
+        assert seen["pageable uploads"] == seen["uploads among kernels"] == 0
 
 
-if IS_K80:  # the other lane has no tf.estimator
-    check(an_estimator_reads_back_only_its_loss_and_step)
+def test_a_cache_leaves_a_model_its_room(tmp_path):
+    """Megabytes that the loaders hold on a card of 500. The images take 28, and their masks 38."""
+    held = json.loads(on_the_stand_in("card_cache.py", tmp_path, 1))
+    assert held["passes_before_the_model"] == [0, 0]
+    assert held["a_model_that_may_grow"] == 0
+    assert held["two_loaders_beside_a_model"] == [0, 28, 0]  # one copy, and no more is sent
+    assert held["a_failed_upload"] == [128, 0]  # all the batches came
+    moved = {when: megabytes // 28 for when, megabytes in held["under_keras"].items()}
+    assert moved == {"evaluated": 0, "one epoch": 0, "another": 1, "a new model": 0}
 
 
-@check
-def each_replicas_pixels_go_straight_to_its_card(measured):
-    for seen in map(measured, ["four_cards_in_fit", "four_cards_in_a_custom_loop"]):
-        assert (seen["pixel uploads"], seen["cards with pixels"]) == (4, [1, 2, 3, 4])
-        assert seen["largest peer copy"] <= 12  # the model's three gradients
-        assert seen["largest download"] <= 8 and seen["syncs"] == 0
-        assert_overlaps_the_steps(seen)
-
-
-@check
-def a_hidden_card_gets_no_context(measured):
-    assert measured("cards_with_a_context") == [1, 2, 3, 4]
+def test_the_kernels(tmp_path, subtests):
+    measured = measuring(tmp_path, KERNELS)
+    for name, function in CHECKS.items():
+        with subtests.test(name):
+            function(measured)
 
 
 @check
@@ -129,12 +178,6 @@ def determinism_brings_no_loop_over_pixels(measured):
     seen = measured("under_determinism")
     assert 0 < seen["kernels"] < 60 and seen["copies"] == 0
     assert seen["spare bytes"] < 8 * 64 * 64 * 3 * 64  # nothing holds a pixel's 256 comparisons
-
-
-@check
-def the_tuner_and_the_monitor_run(measured):
-    assert {"device", "engine"} <= set(measured("autotune")["best"])
-    assert "input_wait" in measured("readme_in_fit")["logs"]
 
 
 @pytest.fixture

@@ -108,7 +108,8 @@ def test_explain_says_when_too_little_is_kept_to_pay_for_decoding_whole_images()
 def test_a_complete_cache_moves_to_the_device_and_still_lends_its_pixels(tmp_path):
     pipeline = numbered.source("files", tmp_path, 8).shuffle().decode(SIZE)
     loader, plain = (finished(each, device="CPU:1") for each in (pipeline.cache("auto"), pipeline))
-    assert_same(loader, plain)
+    for _ in range(2):  # it moves as the second pass begins
+        assert_same(loader, plain)
     take, kept_of(loader).take = kept_of(loader).take, None  # the host's copy may not be read
     assert_same([*loader, *loader.epoch(5)], [*plain, *plain.epoch(5)])
     kept_of(loader).take = take

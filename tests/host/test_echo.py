@@ -88,3 +88,17 @@ def test_samples_with_many_axes_in_a_short_batch():
     clips = np.arange(3 * 32, dtype=np.float32).reshape(3, 2, 2, 2, 2, 2)
     batch = joined(finished(gp.from_arrays(numbered.pixels(3), clip=clips).echo(2)))
     np.testing.assert_array_equal(batch["clip"], clips[batch["index"]])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
+def test_large_pixels_are_dealt_with_their_own_masks_and_labels(dtype):
+    random = np.random.default_rng(0)
+    images = (random.random((23, 19, 19, 3)) * (1 if dtype == "float32" else 255)).astype(dtype)
+    masks = random.integers(0, 9, (23, 19, 19), np.int32)
+    loader = gp.from_arrays(images, np.arange(23), mask=masks).shuffle().echo(3).batch(4).build()
+    batches = list(loader.host_dataset())  # all at once, so that no memory may be used twice
+    index = np.concatenate([batch["index"] for batch in batches])
+    assert np.bincount(index).tolist() == [3] * 23
+    for name, values in {"image": images, "mask": masks, "label": np.arange(23)}.items():
+        dealt = np.concatenate([batch[name] for batch in batches])
+        np.testing.assert_array_equal(dealt, values[index], strict=True)

@@ -36,7 +36,8 @@ def test_replicas_augment_their_own_parts_and_train_as_one(strategy):
     tiny.assert_same_weights(model, alone)
 
     (step,) = model.train_function._gpupipe_steps[cursor_of(loader).built.host].values()
-    operations = step.function.get_concrete_function().graph.get_operations()
+    ((calls,),) = (each.values() for each in step.calls.values())
+    operations = calls._traced[type(calls)._steps].graph.get_operations()
     stages = [op for op in operations if "augment" in str(op.node_def.attr["f"].func.name)]
     assert [op.device[-5:] for op in stages] == DEVICES
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from PIL import Image
 
 import gpupipe as gp
+from gpupipe.host.route import Route
 from gpupipe.loader import cursor_of
 from gpupipe.plan import profile
 from gpupipe.plan.settings import Speed
@@ -257,7 +258,8 @@ def test_a_run_stops_at_its_limits():
     def soon():
         return Limits(tuner.time.perf_counter() + 0.2)
 
-    with running(host, speed, soon(), lambda _: release.wait(30)) as batches:
+    stuck = Route(built.augmenter, built.device, inspect=lambda _: release.wait(30))
+    with running(host, speed, soon(), stuck) as batches:
         with pytest.raises(OutOfTime):
             next(batches)
         with pytest.raises(OutOfTime):

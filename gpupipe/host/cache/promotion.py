@@ -81,10 +81,10 @@ class Promotion:
         recipe = plan.recipe
         if recipe.cache != "auto" or plan.kept is None or device == placement.HOST:
             return False
-        if plan.kept.specs["image"].shape.rank == 2:  # the host gives each such batch its channel
-            return False
         on_host = recipe.maps[recipe.cached_maps :] or recipe.cache_quality or plan.defers_patches
-        return plan.reads_by_index and not on_host
+        if on_host or not plan.reads_by_index:
+            return False
+        return plan.kept.specs["image"].shape.rank != 2  # the host gives those their channel axis
 
     def host_for(
         self,

@@ -6,9 +6,8 @@ knows the coming batch's size and position, and a batch that fails does so befor
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -21,10 +20,9 @@ from gpupipe.device.parcel import Layout, Parcel
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.ending import Ending, Load, entries_for, next_load
 from gpupipe.plan.settings import Speed
+from gpupipe.training.keras.slots import Slots
+from gpupipe.training.keras.step import ModelStep
 from gpupipe.transforms.base import Batch
-
-if TYPE_CHECKING:
-    from gpupipe.training.keras.step import ModelStep
 
 Parcels = tuple[Parcel, ...]
 
@@ -34,8 +32,16 @@ class Steps(NamedTuple):
 
     logs: Any  # the last step's
     following: Load  # on the devices, and not yet trained on
-    progress: tf.Tensor  # int64: the steps taken, and the largest `USED` of the batches it brought
+    progress: tf.Tensor  # int64: the steps taken, and the largest `USED` of their batches
     waited: tf.Tensor  # seconds
+
+
+def calls_for(step: ModelStep, host: HostDatasets, speed: Speed, keeps_all: bool) -> StepCalls:
+    """Made once, and kept on the step. With `keeps_all`, each whole host batch can be looked at."""
+    own = step.calls.setdefault(host, {})
+    if keeps_all not in own:
+        own[keeps_all] = StepCalls(step, host, speed, keeps_all)
+    return own[keeps_all]
 
 
 class StepCalls:
@@ -44,7 +50,9 @@ class StepCalls:
     def __init__(self, step: ModelStep, host: HostDatasets, speed: Speed, keeps_all: bool) -> None:
         self._step, plan, whole = step, host.plan, host.batch_spec(speed)
         self._size, self._views = plan.recipe.batch_size, plan.stage.views
-        self._loops = keras_lanes.steps_per_execution(step.model) > 1 and step.kind != "predict"
+        # Whether a call can take several steps. Python must see each prediction or inspected batch.
+        self.loops = keras_lanes.steps_per_execution(step.model) > 1
+        self.loops &= not (step.kind == "predict" or step.is_eager or keeps_all)
         layout = Layout.of(entries_for(step.inputs, plan.stage, whole), crosses=not step.on_host)
         self._host_arrival = arrival.Arrival(layout, step.augmenter.gathering_from(plan.store))
         self._arrival, self._rows = self._host_arrival, step.rows
@@ -56,6 +64,7 @@ class StepCalls:
         self.ending = Ending(layout, staying, devices, True, max(speed.device_prefetch - 1, 1))
         # While a call waits for a batch, this holds its `Steps.progress` so far. Else it holds -1.
         self._waiting = lanes.eagerly(_host_variable)
+        self._slots: list[Slots] = []  # a traced function doesn't keep its variables alive
         self._traced: dict[Callable[..., Any], Any] = {}
 
     def fetch(self, iterator: tf.data.Iterator) -> Load:
@@ -68,11 +77,12 @@ class StepCalls:
 
     def steps(self, iterator: tf.data.Iterator, parcels: Parcels, most: int) -> Steps:
         """Up to `most` steps. It stops early at a batch that isn't full, or at an epoch's end."""
-        return self._call(StepCalls._steps, iterator, parcels, *self._numbers(most)[: self._loops])
+        limit = [_on_host(most)] if self.loops else []
+        return self._call(StepCalls._steps, iterator, parcels, *limit)
 
     def steps_in_block(self, block: Parcels, size: int, first: int, count: int) -> Any:
         """Steps on a block of `size` batches that lies on the devices, so that nothing is sent."""
-        return self._call(StepCalls._in_block, block, *self._numbers(size, first, count))
+        return self._call(StepCalls._in_block, block, _on_host(size, first, count))
 
     def progress_if_waiting(self) -> list[int] | None:
         """After a failed call: its `Steps.progress`, or None if it was the model that failed."""
@@ -102,18 +112,12 @@ class StepCalls:
         if method not in self._traced:
             if method is not StepCalls._fetch:
                 self._step.function.get_concrete_function()  # which makes the optimiser's variables
-            specs = tf.nest.map_structure(_any_rows, given)
+            specs = _any_rows(given)
             self._traced[method] = traced(self._staying_put, method).get_concrete_function(*specs)
         return lanes.call_unchecked(self._traced[method], given)
 
     def _staying_put(self, method: Callable[..., Any], *given: Any) -> Any:
         return lanes.staying_put(method(self, *given))
-
-    @staticmethod
-    @functools.lru_cache(4)
-    def _numbers(*values: int) -> tuple[tf.Tensor]:
-        with tf.device(HOST):
-            return (tf.constant(values, tf.int32),)
 
     def _fetch(self, iterator: tf.data.Iterator) -> Load:
         with tf.device(HOST):
@@ -151,50 +155,58 @@ class StepCalls:
         return step.function(replicas.strategy.experimental_local_results(batches))
 
     def _steps(self, iterator: tf.data.Iterator, parcels: Parcels, *most: tf.Tensor) -> Steps:
-        def one(parcels: Parcels, progress: tf.Tensor, waited: tf.Tensor) -> Steps:
-            with tf.device(HOST):
-                with tf.control_dependencies([self._waiting.assign(progress, read_value=False)]):
-                    asked = tf.timestamp()
-                with tf.control_dependencies([asked]):
-                    load = next_load(iterator)
-                with tf.control_dependencies([load.mark]):
-                    waited += tf.timestamp() - asked
-                    has_it = self._waiting.assign(tf.constant([-1, -1], tf.int64), read_value=False)
-                progress += [1, 0]
-            following = self._uploaded(load)
-            with tf.control_dependencies([has_it]):
-                return Steps(self._one(parcels), following, progress, waited)
-
         with tf.device(HOST):
-            start = tf.zeros([2], tf.int64), tf.zeros([], tf.float64)
-        if not most:
-            return one(parcels, *start)
+            mark, stays = tf.constant([0, self._size], tf.int64), blank(iterator.element_spec.stays)
+            start = Load(mark, parcels, stays), tf.zeros([2], tf.int64), tf.zeros([], tf.float64)
+        if not self.loops:
+            return self._step_and_fetch(iterator, *start)
+        on_host = tf.nest.map_structure(lambda _: HOST, start)
+        slots = Slots(_any_rows(start), (on_host[0]._replace(parcels=self._places), *on_host[1:]))
+        self._slots.append(slots)
+        slots.put(start)
 
-        def goes_on(logs: Any, load: Load, progress: tf.Tensor, waited: tf.Tensor) -> tf.Tensor:
+        def goes_on(_: Any) -> tf.Tensor:
+            load, progress, _ = slots.get()
             with tf.device(HOST):
                 has_room = progress[0] < tf.cast(most[0][0], tf.int64)
                 return has_room & tf.equal(load.mark[1], self._size)
 
-        def body(logs: Any, load: Load, progress: tf.Tensor, waited: tf.Tensor) -> Steps:
-            with tf.device(HOST):
-                progress = tf.maximum(progress, load.mark[0] * tf.constant([0, 1], tf.int64))
-            return one(load.parcels, progress, waited)
+        def one(_: Any) -> Any:
+            logs, *state = self._step_and_fetch(iterator, *slots.get())
+            slots.put(tuple(state))
+            return logs
 
+        return Steps(self._last_logs(goes_on, one), *slots.take())
+
+    def _step_and_fetch(
+        self, iterator: tf.data.Iterator, load: Load, progress: tf.Tensor, waited: tf.Tensor
+    ) -> Steps:
+        following, seconds, has_it = self._waited_for(iterator, progress)
         with tf.device(HOST):
-            stays = blank(iterator.element_spec.stays)
-            mark = tf.constant([0, self._size], tf.int64)
-        state = Steps(
-            self._no_logs(), Load(mark, arrival.upload(parcels, self._step.devices), stays), *start
-        )
-        shapes = tf.nest.map_structure(lambda value: _any_rows(value).shape, state)
-        shapes = shapes._replace(logs=tf.nest.map_structure(_any_shape, state.logs))
-        return tf.while_loop(goes_on, body, state, shapes, parallel_iterations=1)
+            progress = tf.stack([progress[0] + 1, tf.maximum(progress[1], load.mark[0])])
+            waited += seconds
+        with tf.control_dependencies([has_it]):
+            logs = self._one(load.parcels)
+        return Steps(logs, self._uploaded(following), progress, waited)
+
+    def _waited_for(
+        self, iterator: tf.data.Iterator, progress: tf.Tensor
+    ) -> tuple[Load, tf.Tensor, tf.Operation]:
+        """The next load, the seconds that it took, and an op that runs only if it came."""
+        with tf.device(HOST):
+            with tf.control_dependencies([self._waiting.assign(progress, read_value=False)]):
+                asked = tf.timestamp()
+            with tf.control_dependencies([asked]):
+                load = next_load(iterator)
+            with tf.control_dependencies([load.mark]):
+                has_it = self._waiting.assign(tf.constant([-1, -1], tf.int64), read_value=False)
+                return load, tf.timestamp() - asked, has_it
 
     def _in_block(self, block: Parcels, numbers: tf.Tensor) -> Any:
         with tf.device(HOST):
             size, first, count = tf.unstack(numbers, 3)
 
-        def one(place: tf.Tensor) -> Any:
+        def one(block: Parcels, place: tf.Tensor) -> Any:
             parcels = []
             for parcel, device in zip(block, self._step.devices, strict=True):
                 with tf.device(device):
@@ -202,35 +214,51 @@ class StepCalls:
                     parcels.append(arrival.rows_from(parcel, place * rows, rows))
             return self._one(tuple(parcels))
 
-        if not self._loops or self._step.is_eager:
-            return one(first)
-        logs = self._no_logs()
+        if not self.loops:
+            return one(block, first)
+        slots = Slots(_any_rows(block), self._places)
+        self._slots.append(slots)
+        slots.put(block)
+        logs = self._last_logs(lambda n: n < count, lambda n: one(slots.get(), first + n))
+        slots.take()
+        return logs
+
+    @property
+    def _places(self) -> tuple[dict[str, str], ...]:
+        """The device of each tensor of the replicas' parcels."""
+        names = self._arrival.layout.spec()
+        return tuple(dict.fromkeys(names, device) for device in self._step.devices)
+
+    def _last_logs(
+        self, goes_on: Callable[[tf.Tensor], tf.Tensor], step: Callable[[tf.Tensor], Any]
+    ) -> Any:
+        """Loops over steps. Both functions are told how many have been taken."""
+        logs = self._step.function.get_concrete_function().structured_outputs
         return tf.while_loop(
-            lambda place, _: place < first + count,
-            lambda place, _: (place + 1, one(place)),
-            (first, logs),
-            (first.shape, tf.nest.map_structure(_any_shape, logs)),
+            lambda taken, _: goes_on(taken),
+            lambda taken, _: (taken + 1, step(taken)),
+            (0, tf.nest.map_structure(lambda value: tf.zeros([], value.dtype), logs)),
+            (tf.TensorShape([]), tf.nest.map_structure(lambda _: tf.TensorShape(None), logs)),
             parallel_iterations=1,
         )[1]
-
-    def _no_logs(self) -> Any:
-        """What stands for the logs before a loop's first step."""
-        logs = self._step.function.get_concrete_function().structured_outputs
-        return tf.nest.map_structure(lambda value: tf.zeros([], value.dtype), logs)
 
 
 def _only(names: Any, batch: Batch) -> Batch:
     return {name: batch[name] for name in names}
 
 
-def _any_rows(value: Any) -> tf.TypeSpec:
-    if not tf.is_tensor(value) or isinstance(value, tf.data.Iterator):
-        return tf.type_spec_from_value(value)
-    return tf.TensorSpec([None, *value.shape[1:]] if value.shape.rank else [], value.dtype)
+def _any_rows(values: Any) -> Any:
+    def spec(value: Any) -> tf.TypeSpec:
+        if isinstance(value, tf.data.Iterator) or not value.shape.rank:
+            return tf.type_spec_from_value(value)
+        return tf.TensorSpec([None, *value.shape[1:]], value.dtype)
+
+    return tf.nest.map_structure(spec, values)
 
 
-def _any_shape(_: tf.Tensor) -> tf.TensorShape:
-    return tf.TensorShape(None)
+def _on_host(*numbers: int) -> tf.Tensor:
+    with tf.device(HOST):
+        return tf.constant(numbers, tf.int32)
 
 
 def _host_variable() -> tf.Variable:

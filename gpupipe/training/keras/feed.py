@@ -19,7 +19,7 @@ from gpupipe.host.feeder import aside
 from gpupipe.host.route_calls import Inspect
 from gpupipe.plan.plan import Position
 from gpupipe.plan.settings import Speed
-from gpupipe.training.keras.calls import Parcels, StepCalls
+from gpupipe.training.keras.calls import Parcels, StepCalls, calls_for
 from gpupipe.training.keras.step import ModelStep
 from gpupipe.transforms.base import Batch
 
@@ -82,7 +82,7 @@ class StepFeed:
         self._conveyor = Conveyor(host, start, stop, speed, lambda h: calls(h).ending, in_blocks)
 
         def calls(host: HostDatasets) -> StepCalls:
-            return step.calls_for(host, speed, consumer.inspect is not None)
+            return calls_for(step, host, speed, consumer.inspect is not None)
 
         self._calls_for = calls
         self._may_be_empty = host.plan.recipe.shard[1] > 1
@@ -126,7 +126,7 @@ class StepFeed:
             return self._logs
         (load, span), step = turn.held, self._step
         counts = shares(span.samples, len(step.devices))
-        if step.is_eager or self._consumer.inspect or not step.is_plain(counts):
+        if not (self._calls.loops and step.is_plain(counts)):
             most = 1
         parcels = self._with_samples(load.parcels, span.samples)
         with step.counting(counts):

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from gpupipe.base import lanes
+from gpupipe.base.cuda.guard import check_cuda
 from gpupipe.base.lanes import callers
 from gpupipe.base.lanes.keras_lanes import keras
 from gpupipe.device.augmenter import StageAugmenter
@@ -47,6 +48,7 @@ class AugmentLayer(keras.layers.Layer):
         fill_value: float | Sequence[float] = 0,
         **kwargs: Any,
     ) -> None:
+        check_cuda()
         # Mixed precision would round the pixels before they are resampled.
         super().__init__(**{"autocast": False, **kwargs})
         stage = Stage.checked(transforms, fill=fill, fill_value=fill_value)

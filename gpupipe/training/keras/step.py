@@ -18,8 +18,6 @@ from gpupipe.device.contract import warn_if_target_is_spoilt
 from gpupipe.errors import warn
 from gpupipe.host.built import Built
 from gpupipe.host.datasets import HostDatasets
-from gpupipe.plan.settings import Speed
-from gpupipe.training.keras.calls import StepCalls
 from gpupipe.training.keras.examples import Examples
 from gpupipe.training.keras.replicas import Replicas
 from gpupipe.transforms.base import Batch
@@ -64,15 +62,7 @@ class ModelStep:
             one_row = {name: _resized(spec, rows or 1) for name, spec in self.inputs.items()}
             keras_lanes.build_for_replicas(model, examples(bridge.blank(one_row)))
         self.function = self._function()
-        self._calls: weakref.WeakKeyDictionary[HostDatasets, dict[bool, StepCalls]]
-        self._calls = weakref.WeakKeyDictionary()
-
-    def calls_for(self, host: HostDatasets, speed: Speed, keeps_all: bool) -> StepCalls:
-        """With `keeps_all`, each whole host batch can still be looked at."""
-        own = self._calls.setdefault(host, {})
-        if keeps_all not in own:
-            own[keeps_all] = StepCalls(self, host, speed, keeps_all)
-        return own[keeps_all]
+        self.calls: weakref.WeakKeyDictionary[HostDatasets, Any] = weakref.WeakKeyDictionary()
 
     def is_plain(self, counts: list[int]) -> bool:
         """Whether a step with these samples on each replica needs no correction by Python."""
