@@ -106,6 +106,10 @@ def iterated(stream, steps):
         for _ in range(steps):
             next(stream)
         yield (clocks() - before) / steps
+    for _ in range(20):  # beside a slow model every buffer fills, which shows the peak of memory
+        held = next(stream)
+        time.sleep(0.15)
+    del held
 
 
 def fitted(fit, together=1):

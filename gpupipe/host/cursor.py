@@ -31,7 +31,8 @@ class Feed(Protocol):
 class Consumer(Protocol):
     """Takes a host half's batches to where they are used: a `Route`, or a Keras step."""
 
-    wants: Wants
+    @property
+    def wants(self) -> Wants: ...
 
     def feed(self, host: HostDatasets, start: Position, stop: int, speed: Speed) -> Feed:
         """The batches from `start` up to epoch `stop`, which start to be read at once."""

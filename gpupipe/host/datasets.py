@@ -140,8 +140,10 @@ class HostDatasets:
         with tf.device(lanes.HOST):
             tensors = {k: tf.convert_to_tensor(n, dtype_hint=tf.int64) for k, n in given.items()}
             dataset = build({name: tf.cast(n, tf.int64) for name, n in tensors.items()})
+            # Page-locked memory is never given back, so tf.data may not grow a queue of it.
+            is_capped = self._pinning and speed.prefetch == AUTOTUNE
             if speed.prefetch:
-                dataset = dataset.prefetch(speed.prefetch)
+                dataset = dataset.prefetch(1 if is_capped else speed.prefetch)
             return end(dataset).with_options(threads.options(self.plan, speed))
 
     def _pinned(self) -> set[str]:

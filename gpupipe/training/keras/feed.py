@@ -40,11 +40,14 @@ class StepConsumer:
     # The last parcel with a sample, and what it is for. Kept only where a batch may have none.
     latest: tuple[StepCalls, Parcel] | None = None
 
-    def __post_init__(self) -> None:
+    @property
+    def wants(self) -> Wants:
         step = self.step
         # Several replicas each upload their own part, which is cheaper than passing it on.
         reads_there = len(step.devices) == 1 and not (step.on_host or self.inspect)
-        self.wants = Wants(step.devices[0] if reads_there else None, step.inputs, self.has_trained)
+        # Reading from there takes another call, in which seeded random ops would start over.
+        reads_there &= not (step.has_run and step.has_seeded_ops)
+        return Wants(step.devices[0] if reads_there else None, step.inputs, self.has_trained)
 
     def feed(self, host: HostDatasets, start: Position, stop: int, speed: Speed) -> StepFeed:
         return StepFeed(self, host, start, stop, speed)

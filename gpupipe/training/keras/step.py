@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -78,6 +79,15 @@ class ModelStep:
             stack.enter_context(self.replicas.uncounted(self.model, idle))
             stack.enter_context(self.replicas.weighted(self.model, shares))
         return stack
+
+    @functools.cached_property
+    def has_seeded_ops(self) -> bool:
+        """Whether the model draws from a seed inside its ops, as Keras 2's `Dropout` can."""
+        if self.is_eager:
+            return False
+        graph = self.function.get_concrete_function().graph.as_graph_def()
+        nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+        return any("seed2" in n.attr and (n.attr["seed"].i or n.attr["seed2"].i) for n in nodes)
 
     @property
     def _knows_size(self) -> bool:
