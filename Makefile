@@ -32,7 +32,7 @@ test-current: .venv/developing .venv-jax/installed
 	GPUPIPE_JAX_PYTHON=$(CURDIR)/.venv-jax/bin/python .venv/bin/$(PYTEST)
 
 test-k80: .venv-k80/installed
-	.venv-k80/bin/$(PYTEST) -m "not no_tensorflow"
+	.venv-k80/bin/$(PYTEST) $(if $(EVERY_TEST),,-m "not one_lane")
 
 # On a machine with a GPU. It ends with a report to paste.
 test-gpu: $(if $(filter .venv,$(LANE)),.venv/developing,$(LANE)/installed) $(filter .venv-k80/cuda,$(LANE)/cuda)

@@ -134,8 +134,8 @@ def by_keras(model, **arguments):
     """Batches that are augmented already, so Keras has nothing to do but take them."""
     batch = np.zeros((BATCH, 32, 32, 3), np.float32), np.zeros(BATCH, np.int64)
     with tf.device("CPU:0"):
-        dataset = tf.data.Dataset.from_tensors(batch).repeat(SMALL // BATCH).prefetch(AUTOTUNE)
-    model.fit(dataset, shuffle=False, **arguments)
+        dataset = tf.data.Dataset.from_tensors(batch).repeat().prefetch(AUTOTUNE)
+    model.fit(dataset, steps_per_epoch=SMALL // BATCH, shuffle=False, **arguments)
 
 
 def by_gpupipe(way):

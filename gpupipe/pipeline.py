@@ -445,7 +445,7 @@ class Pipeline:
             device: Where to augment, such as `"GPU:1"`. By default the first GPU, else the CPU.
             ram_budget: Bytes, or text such as `"4GB"`, for buffers and a memory cache.
             service: A tf.data service's address, such as `"grpc://host:5050"`, to decode on.
-            device_prefetch: Augmented batches kept ready on the device, from 1.
+            device_prefetch: Batches kept ready on the device, from 1.
             read_threads: Reads in flight, apart from decoding. Slow storage wants many.
             auto_cache: False declines a memory cache that a tuned profile would turn on.
         """

@@ -25,6 +25,8 @@ providers._get_local_constants = lambda: providers._local_constants
 
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
 
+_PLAIN_PAGES = ("caching", "detection", "everyday", "images", "scans", "shards", "tuning")
+
 # Markers for whole groups of tests, as globs of their ids below tests/. A test that matches none,
 # and has no marker of its own, runs in `make quick` and on both lanes.
 GROUPS = {
@@ -44,6 +46,7 @@ GROUPS = {
         "docs/*::test_examples_run*",
         "host/test_service.py*",
         "host/test_bad_data.py*",
+        "host/test_blocks.py*",
         "host/test_auto_cache.py*",
         "host/test_cached_crops.py*",
         "host/test_changed_shards.py::test_a_live_loader*",
@@ -70,7 +73,7 @@ GROUPS = {
         "*::test_damage_is_never_silent*",
         "*::test_every_way_of_installing*",
     ],
-    "no_tensorflow": [
+    "one_lane": [
         "base/test_machine.py*",
         "docs/*::test_links*",
         "installs/test_architectures.py*",
@@ -80,8 +83,30 @@ GROUPS = {
         "tools/test_sample.py*",
         "tuning/test_measure.py*",
         "tuning/test_search.py*",
-        "test_notebooks.py::test_the_stored_copy*",
-        "test_notebooks.py::test_its_links*",
+        "test_notebooks.py*",
+        # These run TensorFlow, but only ops that other tests run on both lanes.
+        "cli/test_commands.py*",
+        "cli/test_process.py*",
+        "decoding/test_labels_of_files.py*",
+        "decoding/test_shorter.py*",
+        "decoding/test_targets.py::test_boxes_and_keypoints*",
+        *(f"docs/*::test_examples_run?{page}.md?" for page in _PLAIN_PAGES),
+        "host/test_auto_cache.py::test_the_batches_are_the_same*dataset*",
+        "host/test_bad_data.py::test_the_error_names_the_file_whichever*",
+        "host/test_blocks.py::test_every_end*",
+        "host/test_cache.py*",
+        "host/test_cached_crops.py*",
+        "host/test_pairs_and_bands.py*",
+        "host/test_patches.py::test_patches_of_mixed_sizes*",
+        "host/test_patches.py::test_turned_jpegs*",
+        "plan/test_state.py::test_a_change_is_refused*",
+        "plan/test_state.py::test_every_position_resumes*",
+        "plan/test_state.py::test_speed_settings_may_change*",
+        "show/*",
+        "test_package.py*",
+        "tools/test_check.py*",
+        "training/test_learning.py*",
+        "tuning/test_autotune.py*",
     ],
 }
 

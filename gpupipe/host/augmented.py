@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import lanes
@@ -48,9 +47,8 @@ def augmented_dataset(cursor: Cursor, x: Any, y: Any, weight: str | None) -> tf.
     route, length = Route(built.augmenter, built.device, list(specs)), _length(plan)
 
     def element(batch: Batch) -> Any:
-        values = {
-            name: np.asarray(batch[name], s.dtype.as_numpy_dtype) for name, s in specs.items()
-        }
+        with tf.device(lanes.HOST):
+            values = {name: tf.cast(batch[name], spec.dtype) for name, spec in specs.items()}
         return tf.nest.map_structure(values.get, names)
 
     def one_pass() -> Iterator[Any]:

@@ -23,7 +23,8 @@ T = TypeVar("T")
 
 # A batch and the position after it. The end of an epoch has no batch.
 Delivery = tuple[Any, Position]
-# The second is raised when TensorFlow's message quotes a file name that isn't UTF-8.
+
+# A `UnicodeDecodeError` is TensorFlow's, when its message quotes a file name that isn't UTF-8.
 FAILURES = (tf.errors.OpError, UnicodeDecodeError)
 
 
@@ -46,7 +47,7 @@ class Conveyor:
     """Runs from `start` up to epoch `stop`. Its consumer takes the elements, in a call of its own.
 
     It starts on the quickest way, and seeks back to a more careful one after an error. Blocks give
-    way to single batches, so that all before the bad one are delivered. Then a graph takes over
+    way to single batches, so that those before the bad one can be taken. Then a graph takes over
     that can catch a decoder's error, which is slower.
     """
 
@@ -60,7 +61,7 @@ class Conveyor:
         in_blocks: bool = False,
     ) -> None:
         self.position, self._stop, self._speed, self._ending = start, stop, speed, ending
-        self.host = self._usual = host
+        self.host = self.usual = host
         plan = host.plan
         # A run that skipped samples may have saved a position that lies between two batches now.
         is_between = start.sample != start.step * plan.recipe.batch_size
@@ -122,8 +123,8 @@ class Conveyor:
         traceback.clear_frames(error.__traceback__)
         self.close()
         plan = self.host.plan
-        if self.host is not self._usual:
-            self.host = self._usual
+        if self.host is not self.usual:
+            self.host = self.usual
             return
         if isinstance(error, tf.errors.OpError):
             if named := as_data_error(error, plan.source) or as_connection_error(error):

@@ -70,6 +70,11 @@ class Cursor:
         """Where the next loop will begin."""
         return self._next_start
 
+    @property
+    def was_moved(self) -> bool:
+        """Whether `seek` has moved a running loop since its last batch."""
+        return any(loop.was_moved for loop in self._loops)
+
     def batches(self, consumer: Consumer | None = None) -> Iterator[Any]:
         """The next epoch, or with `repeat()` all that follow. The position moves with them."""
         _require_eager()

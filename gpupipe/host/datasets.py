@@ -86,7 +86,8 @@ class HostDatasets:
         With an `ending`, they come as its `Load`s.
         """
         if self.blocks:
-            speed = replace(speed, prefetch=min(abs(speed.prefetch), 1))
+            ahead = min(abs(speed.prefetch), 1)  # each block is many batches already
+            speed = replace(speed, prefetch=ahead, num_parallel_calls=1, read_threads=None)
         size = self.plan.recipe.batch_size if self.blocks else None
 
         def end(batches: tf.data.Dataset) -> tf.data.Dataset:

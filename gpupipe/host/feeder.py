@@ -1,4 +1,4 @@
-"""Threads that have the next batches ready, and wait for TensorFlow in the user's place."""
+"""Threads that have the next batches ready, and that end before Python does."""
 
 from __future__ import annotations
 
@@ -17,22 +17,23 @@ from gpupipe.plan.plan import Position
 
 T = TypeVar("T")
 
+# Batches with their positions, or at the end of an epoch just the position.
+Group = Iterable[Delivery] | Position
+
 _running: dict[threading.Thread, Callable[[], None]] = {}
 
 
 class Feeder:
     """Runs ahead of its consumer, also into the next epoch. It stops when closed or dropped.
 
-    Its thread makes up to `ahead` groups of deliveries. The consumer's thread goes through each
+    Its thread makes up to `ahead` groups of batches. The consumer's thread goes through each
     group, so a block of small batches costs one hand-over.
     """
 
-    def __init__(
-        self, groups: Generator[Iterable[Delivery], None, None], start: Position, ahead: int
-    ) -> None:
+    def __init__(self, groups: Generator[Group, None, None], start: Position, ahead: int) -> None:
         self.position = start
         self._group: Iterator[Delivery] = iter(())
-        self._ready: queue.SimpleQueue[Iterable[Delivery] | BaseException] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[Group | BaseException] = queue.SimpleQueue()
         ready, room, closed = self._ready, threading.Semaphore(ahead), threading.Event()
         self._room = room
 
@@ -45,7 +46,11 @@ class Feeder:
             try:
                 with contextlib.closing(groups):
                     while room.acquire() and not closed.is_set():
-                        ready.put(next(groups))
+                        group = next(groups)
+                        if isinstance(group, Position):
+                            room.release()
+                        ready.put(group)
+                        del group  # or its memory would stay taken while this thread waits
             except StopIteration:
                 pass
             except BaseException as error:
@@ -60,6 +65,9 @@ class Feeder:
             group = self._ready.get(timeout=timeout)
             if isinstance(group, BaseException):
                 raise group
+            if isinstance(group, Position):
+                self.position = group
+                return None
             self._group = iter(group)
             self._room.release()
         batch, self.position = delivery

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Collection, Generator
 
 from gpupipe.base.lanes import HOST
 from gpupipe.device.augmenter import StageAugmenter
 from gpupipe.host.cache.promotion import Wants
-from gpupipe.host.conveyor import Conveyor, Delivery
+from gpupipe.host.conveyor import Conveyor
 from gpupipe.host.datasets import HostDatasets
-from gpupipe.host.feeder import Feeder
+from gpupipe.host.feeder import Feeder, Group
 from gpupipe.host.route_calls import Inspect, RouteCalls
 from gpupipe.plan.plan import Position
 from gpupipe.plan.settings import Speed
@@ -49,11 +49,11 @@ class Route:
         in_blocks = self._device != HOST and self._names is None and self._inspect is None
         conveyor = Conveyor(host, start, stop, speed, lambda h: calls(h).ending, in_blocks)
 
-        def next_group() -> Iterable[Delivery]:
+        def next_group() -> Group:
             taken = conveyor.fetch(lambda: calls(conveyor.host).take(conveyor))
             return calls(conveyor.host).deliver(conveyor, taken)
 
-        def groups() -> Generator[Iterable[Delivery], None, None]:
+        def groups() -> Generator[Group, None, None]:
             try:
                 while not conveyor.is_over:
                     yield next_group()

@@ -6,7 +6,7 @@ In a block, that call gives the first batch, and each later one is cut out on th
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from gpupipe.device.results import Results
 from gpupipe.host.conveyor import Conveyor, Delivery, Span
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.ending import Ending, Load, entries_for, next_load
+from gpupipe.host.feeder import Group
 from gpupipe.host.source_boxes import remember_keys
 from gpupipe.plan.settings import Speed
 from gpupipe.transforms.base import Batch
@@ -60,7 +61,7 @@ class RouteCalls:
         made = augmenter.result_spec(numbers)
         wanted = {name: each for name, each in made.items() if names is None or name in names}
         self._results = Results(wanted, device, HOST if names else placement.end_for(device))
-        self._reuses_memory = augmenter.recycles(made["image"])
+        self._reuses_memory = host.blocks is None and augmenter.recycles(made["image"])
         self._starts: dict[int, tf.Tensor] = {}
         self._first: Callable[..., Flat] | None = None
 
@@ -71,12 +72,12 @@ class RouteCalls:
         handle = tf.nest.flatten(iterator, expand_composites=True)
         return self._first(*handle, self._start(conveyor.place))
 
-    def deliver(self, conveyor: Conveyor, taken: Flat) -> Iterable[Delivery]:
+    def deliver(self, conveyor: Conveyor, taken: Flat) -> Group:
         """The batches of the element that `take` gave."""
         values = iter(taken)
         span = conveyor.advance(*next(values).numpy().tolist())
         if not span.places:
-            return [(None, span.after)]
+            return span.after
         parcel = {name: next(values) for name in self._parcel_names}
         stays = {name: next(values) for name in self.ending.staying}
         first = list(values)
@@ -140,7 +141,7 @@ class RouteCalls:
 
     @functools.cached_property
     def _later(self) -> Callable[..., Flat]:
-        return lanes.without_checks(self._from_block)
+        return lanes.as_an_op(self._from_block)
 
     def _traced_first(self, element: Load) -> Callable[..., Flat]:
         from_block = self._from_block if self._rows > self._size else None
@@ -166,4 +167,4 @@ class RouteCalls:
             return lanes.staying_put(flat)
 
         specs = tf.data.IteratorSpec(element), tf.TensorSpec([], self._start(0).dtype)
-        return lanes.without_checks(traced(first).get_concrete_function(*specs))
+        return lanes.as_an_op(traced(first).get_concrete_function(*specs))

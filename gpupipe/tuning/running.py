@@ -74,7 +74,8 @@ def running(
     ceiling = process.memory_info().rss + limits.memory + _TENSORFLOW_BYTES
     start = Position(next(_epochs))
     if route is None:
-        singles = ([each] for each in deliveries(host, start, FOREVER, speed))
+        plain = deliveries(host, start, FOREVER, speed)
+        singles = (after if batch is None else [(batch, after)] for batch, after in plain)
         feeder = Feeder(singles, start, speed.device_prefetch)
     else:
         feeder = route.feed(host, start, FOREVER, speed)

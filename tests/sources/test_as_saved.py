@@ -17,7 +17,7 @@ from gpupipe.sources.files.locate import locate
 from gpupipe.sources.shards.tar import TarFormat, tar_source
 from tests.sources.shard_helpers import tar_bytes
 
-pytestmark = pytest.mark.no_tensorflow
+pytestmark = pytest.mark.one_lane
 SHAPE = np.zeros((20, 40), np.uint8)
 SHAPE[5:15, 11:29] = 255
 

@@ -29,7 +29,7 @@ def test_each_sample_has_its_own_pixels_and_label(kinds, tmp_path, plain_png):  
     assert batch["label"].numpy().tolist() == (index % 2).tolist()
 
 
-@pytest.mark.no_tensorflow
+@pytest.mark.one_lane
 def test_classes_and_fields_are_matched_by_name():
     first, second = arrays(["dog", "cat"], age=[1, 2]), arrays(["dog", "bird"], weight=[2.0, 3.0])
     table = gp.concat(first, second).table()
@@ -54,7 +54,7 @@ def test_boxes_and_their_masks_are_renumbered(tmp_path):
     assert batch["mask"][:, 1, :2].numpy().tolist() == [[0, 2], [0, 3]]  # after cat comes dog
 
 
-@pytest.mark.no_tensorflow
+@pytest.mark.one_lane
 def test_mistakes_are_named(tmp_path):
     named, files = arrays(["cat", "dog"]), numbered.source("files", tmp_path, 2)
     for message, parts in {

@@ -9,7 +9,7 @@ import pytest
 import gpupipe as gp
 from tests.pictures import write
 
-pytestmark = pytest.mark.no_tensorflow
+pytestmark = pytest.mark.one_lane
 
 LABELS = np.repeat([0, 1, 2], [60, 33, 7])
 ARRAYS = gp.from_arrays(np.zeros((100, 2)), LABELS, patient=np.arange(100) * 7 % 23)

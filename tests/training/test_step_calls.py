@@ -1,9 +1,12 @@
 """A Keras step brings its own batches, and takes several steps in a call."""
 
+import time
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
+from tensorflow.python.framework import config
 
 import gpupipe as gp
 from gpupipe.loader import cursor_of
@@ -142,3 +145,36 @@ def test_seeded_dropout_is_the_same_whether_or_not_the_cache_moves():
         return model
 
     tiny.assert_same_weights(trained("auto"), trained(None), atol=0)
+
+
+def test_waiting_is_still_timed_under_determinism():
+    def slowly(sample):
+        wait = tf.numpy_function(lambda n: time.sleep(0.002) or n, [sample["index"]], tf.int64)
+        return sample | {"label": sample["label"] + 0 * tf.reshape(wait, [])}
+
+    loader, monitor = gp.from_arrays(IMAGES, LABELS).map(slowly).batch(4).build(), gp.InputMonitor()
+    tf.config.experimental.enable_op_determinism()
+    try:
+        gp.fit(classifier(), loader, epochs=2, verbose=0, callbacks=[monitor])
+    finally:
+        config.disable_op_determinism()
+    assert 0 < monitor.epochs[1]["input_wait"] <= 1
+
+
+def test_a_callback_that_moves_the_loader_adds_no_step():
+    loader, model = loader_of(), classifier(steps_per_execution=4)
+    start, rewind = loader.state(), keras.callbacks.Callback()
+    rewind.on_train_batch_begin = lambda batch, logs=None: batch == 4 and loader.restore(start)
+    gp.fit(model, loader, steps_per_epoch=8, verbose=0, callbacks=[rewind])
+    assert int(model.optimizer.iterations.numpy()) == 8 and loader.state()["step"] == 3
+
+
+@pytest.mark.parametrize(("cache", "together"), [(None, 5), ("device", 1), ("device", 5)])
+def test_a_shard_with_no_sample_left_repeats_its_latest(cache, together):
+    pipeline = gp.from_arrays(IMAGES[:33], LABELS[:33]).shard(1, 2)
+    pipeline = (pipeline.cache(cache) if cache else pipeline).batch(4, "pad")
+    model, expected = classifier(steps_per_execution=together), classifier()
+    gp.fit(model, pipeline.options(device="CPU:1").build(), verbose=0)
+    for rows in [*np.arange(1, 33, 2).reshape(4, 4), [25]]:
+        expected.train_on_batch(IMAGES[rows] / np.float32(255), LABELS[rows])
+    tiny.assert_same_weights(model, expected)

@@ -63,7 +63,7 @@ def map_and_batch(dataset: tf.data.Dataset, function: Any, size: int) -> tf.data
     return fused(dataset, function, size, num_parallel_calls=1, drop_remainder=True)
 
 
-def without_checks(function: Any) -> Callable[..., list[tf.Tensor]]:
+def as_an_op(function: Any) -> Callable[..., list[tf.Tensor]]:
     """A concrete function from flat tensors to flat tensors, called as directly as an op is.
 
     Its own call spends longer on matching the arguments than a small batch takes to augment.
@@ -91,7 +91,10 @@ def staying_put(results: T) -> T:
 
 
 def call_unchecked(function: Any, arguments: Any) -> Any:
-    """Call a concrete function without matching the arguments against its signature."""
+    """Call a concrete function without matching the arguments against its signature.
+
+    It is slower than `as_an_op`, but takes nested values, and an error names the user's line.
+    """
     flat = tf.nest.flatten(arguments, expand_composites=True)
     return private(function, "_call_flat")(flat, function.captured_inputs)
 

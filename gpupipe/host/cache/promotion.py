@@ -16,7 +16,7 @@ from gpupipe.host.cache.filled import on_device
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.ending import entries_for
 from gpupipe.host.memory import bytes_of
-from gpupipe.plan.caches import FilledCache
+from gpupipe.plan.caches import FilledCache, KeptSamples
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.settings import Speed
 
@@ -70,7 +70,7 @@ class Promotion:
     _moved: weakref.WeakSet[Promotion] = weakref.WeakSet()  # noqa: RUF012
 
     def __init__(self, device: str) -> None:
-        self._device, self._has_failed = device, False
+        self.device, self.size, self._has_failed = device, 0, False  # its size is in bytes
         self._cache: FilledCache | None = None
         self._hosts: weakref.WeakKeyDictionary[HostDatasets, HostDatasets]
         self._hosts = weakref.WeakKeyDictionary()
@@ -96,7 +96,7 @@ class Promotion:
     ) -> HostDatasets:
         """`host`, or the same batches with `ROW` in place of their pixels."""
         plan, kept = host.plan, host.plan.kept
-        if kept is None or not kept.is_complete or wants.device != self._device:
+        if kept is None or not kept.is_complete or wants.device != self.device:
             return host
         read = kept.specs if wants.names is None else _read_for(wants.names, host, speed)
         pictures = {name for name in plan.pictures if name in read}
@@ -132,14 +132,16 @@ class Promotion:
         assert kept is not None
         if self._has_failed or not (wants.has_trained or watch.has_seen_the_model)():
             return False
-        size = kept.count * bytes_of({name: kept.specs[name] for name in pictures})
+        size = _bytes(kept, pictures)
         # On its way up, the data passes through two more copies on the host.
         if 2 * size > min(machine.free_memory() / 2, (speed.ram_budget or math.inf) - kept.used):
             return False
-        if placement.is_cpu(self._device):
+        if placement.is_cpu(self.device):
             return True
-        needed = placement.memory_of(self._device)[1] * (1 if wants.has_trained else _GROWTH)
-        return size <= _SHARE_OF_SPARE * (lanes.memory_limit(self._device) - needed)
+        needed = placement.memory_of(self.device)[1] * (1 if wants.has_trained else _GROWTH)
+        # The peak may be from before the others moved, when no step has run since.
+        needed += sum(each.size for each in self._moved if each.device == self.device)
+        return size <= _SHARE_OF_SPARE * (lanes.memory_limit(self.device) - needed)
 
     def _move(self, plan: Plan, pictures: Collection[str], speed: Speed) -> None:
         kept, rows = plan.kept, plan.rows
@@ -148,9 +150,14 @@ class Promotion:
         try:
             arrays = kept.take(rows, names) | {"index": rows}
             self._cache = lanes.eagerly(lambda: on_device(plan, arrays, speed))
+            self.size = _bytes(kept, pictures)
             self._moved.add(self)
         except (MemoryError, tf.errors.OpError):  # a copy with no room is an internal error
             self._has_failed = True
+
+
+def _bytes(kept: KeptSamples, names: Collection[str]) -> int:
+    return kept.count * bytes_of({name: kept.specs[name] for name in names})
 
 
 def _read_for(names: Collection[str], host: HostDatasets, speed: Speed) -> Collection[str]:

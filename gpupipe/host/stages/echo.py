@@ -74,7 +74,9 @@ class Echo(Gathering):
         size = tf.constant(spec.shape[1:].num_elements() * spec.dtype.size)
         # TensorFlow lets go of NumPy's memory only after a call to Python. This one frees the
         # last deal's, which the next call then uses again.
-        (count,) = bridge.call(self._as_it_is, [tf.size(order)], [tf.TensorSpec([], tf.int32)])
+        (count,) = bridge.call(
+            self._let_go_of_earlier, [tf.size(order)], [tf.TensorSpec([], tf.int32)]
+        )
         (octets,) = bridge.call(self._empty, [count, size], [tf.TensorSpec(None, tf.uint8)])
         places = tf.math.invert_permutation(order)
         with tf.control_dependencies([bridge.visit(self._fill, [octets, places, *parts])]):
@@ -83,7 +85,7 @@ class Echo(Gathering):
             values = tf.bitcast(octets, tf.uint8 if spec.dtype.is_bool else spec.dtype)
             return tf.cast(tf.reshape(values, [-1, *spec.shape[1:]]), spec.dtype)
 
-    def _as_it_is(self, count: np.ndarray) -> np.ndarray:
+    def _let_go_of_earlier(self, count: np.ndarray) -> np.ndarray:
         return count
 
     def _empty(self, count: np.ndarray, size: np.ndarray) -> np.ndarray:

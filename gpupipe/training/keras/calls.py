@@ -6,6 +6,7 @@ knows the coming batch's size and position, and a batch that fails does so befor
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -95,10 +96,10 @@ class StepCalls:
         with tf.device(HOST):
             return self._sent((self.ending.layout.pack(batch),), tf.constant(True))[0]
 
-    def first_sample_for_all(self, parcel: Parcel) -> Parcels:
+    def one_sample_for_all(self, parcel: Parcel, row: int) -> Parcels:
         rows = len(next(iter(parcel.values())))
-        step = rows // self._views if self._step.on_host else rows  # each view has a row for it
-        first = {name: values[::step] for name, values in parcel.items()}
+        apart = rows // self._views if self._step.on_host else rows  # each view has a row for it
+        first = {name: values[row::apart] for name, values in parcel.items()}
         return arrival.upload([first] * len(self._step.devices), self._step.devices)
 
     def blank(self) -> Batch:
@@ -195,12 +196,12 @@ class StepCalls:
         """The next load, the seconds that it took, and an op that runs only if it came."""
         with tf.device(HOST):
             with tf.control_dependencies([self._waiting.assign(progress, read_value=False)]):
-                asked = tf.timestamp()
+                asked = _seconds()
             with tf.control_dependencies([asked]):
                 load = next_load(iterator)
             with tf.control_dependencies([load.mark]):
                 has_it = self._waiting.assign(tf.constant([-1, -1], tf.int64), read_value=False)
-                return load, tf.timestamp() - asked, has_it
+                return load, _seconds() - asked, has_it
 
     def _in_block(self, block: Parcels, numbers: tf.Tensor) -> Any:
         with tf.device(HOST):
@@ -254,6 +255,12 @@ def _any_rows(values: Any) -> Any:
         return tf.TensorSpec([None, *value.shape[1:]], value.dtype)
 
     return tf.nest.map_structure(spec, values)
+
+
+def _seconds() -> tf.Tensor:
+    if lanes.wants_determinism():  # under which TensorFlow's own clock refuses to run
+        return tf.reshape(tf.numpy_function(time.time, [], tf.float64), [])
+    return tf.timestamp()
 
 
 def _on_host(*numbers: int) -> tf.Tensor:

@@ -36,9 +36,9 @@ class StepConsumer:
     step: ModelStep
     has_trained: Callable[[], bool]
     inspect: Inspect | None = None
-    stand_in: Callable[[], Batch] | None = None
-    # The last parcel with a sample, and what it is for. Kept only where a batch may have none.
-    latest: tuple[StepCalls, Parcel] | None = None
+    stand_in: Callable[[HostDatasets], Batch] | None = None
+    # Where a batch may have no sample: the latest that had one, as its calls, parcel and first row.
+    latest: tuple[StepCalls, Parcel, int] | None = None
 
     @property
     def wants(self) -> Wants:
@@ -78,7 +78,7 @@ class StepFeed:
     def __init__(
         self, consumer: StepConsumer, host: HostDatasets, start: Position, stop: int, speed: Speed
     ) -> None:
-        self.position, self._consumer, self._speed = start, consumer, speed
+        self.position, self._consumer = start, consumer
         step = self._step = consumer.step
         # Pixels in blocks would only wait on the device, where a step hides their upload anyway.
         in_blocks = host.plan.store is not None and not (step.on_host or consumer.inspect)
@@ -88,7 +88,8 @@ class StepFeed:
             return calls_for(step, host, speed, consumer.inspect is not None)
 
         self._calls_for = calls
-        self._may_be_empty = host.plan.recipe.shard[1] > 1
+        plan, shards = host.plan, host.plan.recipe.shard[1]
+        self._may_be_empty = shards > 1 and bool(plan.skips or not plan.size or plan.size % shards)
         self._held: tuple[Load, Span] | None = None  # on the devices, with the places left to run
         self._done: collections.deque[Position] = collections.deque()  # run, but not yet given
         self._logs: Any = None
@@ -131,7 +132,8 @@ class StepFeed:
         counts = shares(span.samples, len(step.devices))
         if not (self._calls.loops and step.is_plain(counts)):
             most = 1
-        parcels = self._with_samples(load.parcels, span.samples)
+        most = self._most_before_a_filler(most)
+        parcels = self._with_samples(load.parcels, span)
         with step.counting(counts):
             if self._conveyor.host.blocks:
                 self._logs = self._run_in_block(parcels, load, span, most)
@@ -172,10 +174,12 @@ class StepFeed:
                 conveyor.recover(error)
             except Exception as failure:
                 self._failure = failure
-            if progress[0] == 0:
-                self._logs = calls.step(parcels)
+            if progress[0] > 0:
+                self._logs = {}  # no callback sees them, since a step or the failure comes first
+            elif self._failure is None:
+                self._run_and_fetch(turn, parcels, most)
             else:
-                self._logs = self._step.model.get_metrics_result()
+                self._logs = calls.step(parcels)
             return
         self._logs, turn.waited = steps.logs, float(steps.waited.numpy())
         if most > 1:
@@ -187,13 +191,24 @@ class StepFeed:
         size = self._conveyor.host.plan.recipe.batch_size
         self._done.extend(self._conveyor.advance(used, size).after for _ in range(taken - 1))
 
-    def _with_samples(self, parcels: Parcels, samples: int) -> Parcels:
+    def _most_before_a_filler(self, most: int) -> int:
+        """The batch before one with no samples must begin a call, for `_with_samples` to see it."""
+        plan = self._conveyor.host.plan
+        if not self._may_be_empty:
+            return most
+        if plan.skips or plan.steps is None:
+            return 1
+        return min(most, max(plan.steps - 1 - self.position.step, 1))
+
+    def _with_samples(self, parcels: Parcels, span: Span) -> Parcels:
         """A worker with no samples must still take the step. It repeats the latest that it had."""
         consumer, calls = self._consumer, self._calls
-        if samples:
-            consumer.latest = (calls, parcels[0]) if self._may_be_empty else None
+        if span.samples:
+            row = span.places[0] * shares(span.samples, len(parcels))[0]
+            consumer.latest = (calls, parcels[0], row) if self._may_be_empty else None
             return parcels
         if consumer.latest is None or consumer.latest[0] is not calls:
-            stand_in = consumer.stand_in() if consumer.stand_in else calls.blank()
-            consumer.latest = calls, calls.parcel_of(rows_of(stand_in, 0, 1))
-        return calls.first_sample_for_all(consumer.latest[1])
+            host = self._conveyor.usual
+            stand_in = consumer.stand_in(host) if consumer.stand_in else calls.blank()
+            consumer.latest = calls, calls.parcel_of(rows_of(stand_in, 0, 1)), 0
+        return calls.one_sample_for_all(*consumer.latest[1:])

@@ -20,8 +20,10 @@ from gpupipe.errors import DataError
 from gpupipe.host.cache.promotion import Promotion
 from gpupipe.host.conveyor import first_batch
 from gpupipe.host.cursor import Cursor
+from gpupipe.host.datasets import HostDatasets
 from gpupipe.loader import Loader, cursor_of
 from gpupipe.plan.plan import Plan
+from gpupipe.plan.settings import Speed
 from gpupipe.training.keras import loop, mistakes
 from gpupipe.training.keras.backup import Backup
 from gpupipe.training.keras.examples import Examples, Names, class_weights
@@ -150,7 +152,8 @@ class _Run:
         if not step.has_run:
             Promotion.give_all_back()
         inspect = checking(self._monitors, cursor.built, step.examples.names())
-        consumer = StepConsumer(step, self._has_trained, inspect, lambda: _first_batch(cursor))
+        stand_in = functools.partial(_first_batch, speed=cursor.built.speed)
+        consumer = StepConsumer(step, self._has_trained, inspect, stand_in)
         stream = Stream(cursor, consumer, self._steps_per_epoch)
         with contextlib.ExitStack() as stack:
             stack.callback(stream.close)
@@ -205,16 +208,17 @@ class _Run:
         return self._step.has_run
 
     def _checked_step(self, turn: Turn, most: int) -> Any:
-        logs = turn.run(most)
+        # After a callback has moved the loader, the batches behind this one are the wrong ones.
+        logs = turn.run(1 if self._cursor.was_moved else most)
         self._done += 1
         for monitor in self._monitors:
             monitor.check(logs.get("loss", 0.0))
         return logs
 
 
-def _first_batch(cursor: Cursor) -> Batch:
+def _first_batch(host: HostDatasets, speed: Speed) -> Batch:
     """A batch with a real sample, for a worker whose first step has none."""
-    batch = first_batch(cursor.built.host, cursor.built.speed)
+    batch = first_batch(host, speed)
     if not (batch["index"].numpy() >= 0).any():
-        raise DataError(cursor.built.plan.source.location, "there are fewer samples than workers")
+        raise DataError(host.plan.source.location, "there are fewer samples than workers")
     return batch

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gpupipe.base import bridge
+from gpupipe.base import bridge, lanes
 from gpupipe.base.lanes import keras_lanes
 from gpupipe.base.lanes.keras_lanes import Model
 from gpupipe.base.tracing import traced
@@ -28,7 +28,7 @@ def step_for(model: Model, kind: str, built: Built, examples: Examples) -> Model
     """A step that is traced once, and kept until the model is compiled again or the loader goes."""
     own = vars(keras_lanes.keras_function(model, kind))
     steps = own.setdefault("_gpupipe_steps", weakref.WeakKeyDictionary()).setdefault(built.host, {})
-    key = (repr(examples), bool(model.jit_compile), _runs_eagerly(model))
+    key = (repr(examples), bool(model.jit_compile), _runs_eagerly(model), lanes.wants_determinism())
     if key not in steps:
         steps[key] = ModelStep(model, kind, built, examples)
     return steps[key]

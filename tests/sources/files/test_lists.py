@@ -5,7 +5,7 @@ import gpupipe as gp
 from tests import numbered
 from tests.numbered import plain_png  # noqa: F401
 
-pytestmark = pytest.mark.no_tensorflow
+pytestmark = pytest.mark.one_lane
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def test_stats_are_numpy_s(tmp_path):
     np.testing.assert_allclose(grey, [[IMAGES[..., 0].mean() / 255], [IMAGES[..., 0].std() / 255]])
 
 
-@pytest.mark.no_tensorflow
+@pytest.mark.one_lane
 def test_a_missing_or_wrong_shape_is_said_at_once(tmp_path):
     path = records(tmp_path, IMAGES, height=6)
     with pytest.warns(gp.PipelineWarning, match="shape="):
