@@ -62,9 +62,11 @@ def test_small_images(measured, targets):
 
 
 def test_a_training_step(measured, targets):
-    ours, tens = ["gp.fit", "gp.fit on the device"], "{}.fit, 10 steps a call".format
-    figures = measured("model.fit", *ours, tens("model"), tens("gp"))
-    targets(
-        ratios(figures, "model.fit", "Python ms", dict.fromkeys(ours, 1))
-        | ratios(figures, tens("model"), "Python ms", {tens("gp"): 1})
-    )
+    ours = ["gp.fit", "gp.fit on the device"]
+    targets(ratios(measured("model.fit", *ours), "model.fit", "Python ms", dict.fromkeys(ours, 1)))
+
+
+@pytest.mark.skipif(stand_in.CARD == stand_in.K80, reason="Keras 2 counts its steps on the GPU")
+def test_ten_steps_in_a_call(measured, targets):
+    keras, ours = "model.fit, 10 steps a call", "gp.fit, 10 steps a call"
+    targets(ratios(measured(keras, ours), keras, "Python ms", {ours: 1}))
