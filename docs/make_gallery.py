@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 import gpupipe as gp
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.show.drawing import draw_preview
 
 SIZE, DRAWS, FINE = 96, 3, 4  # FINE: how much larger a scene is drawn, to smooth its edges
@@ -144,8 +144,10 @@ def detection() -> Image.Image:
         drawn = [{k: np.asarray(v)[:1] for k, v in augmenter(given, n).items()} for n in range(4)]
         original = {k: v[:1] for k, v in given.items()} | {"index": np.arange(1)}
         original["image"] = original["image"] / 255
-        stage = Stage((transform,))
-        strips.append(draw_preview(original, drawn, stage=stage, classes=None, box_classes=CLASSES))
+        stage = Augmentation((transform,))
+        strips.append(
+            draw_preview(original, drawn, augmentation=stage, classes=None, box_classes=CLASSES)
+        )
     down = strips[0].height + 22
     picture = Image.new("RGB", (strips[0].width, down * len(strips)), "white")
     for row, (call, strip) in enumerate(zip(DETECTION, strips, strict=True)):
@@ -171,7 +173,7 @@ def preview() -> Image.Image:
     return draw_preview(
         batch | {"image": batch["image"] / 255},
         [{k: np.asarray(v) for k, v in augmenter(batch, seed).items()} for seed in range(4)],
-        stage=Stage(transforms),
+        augmentation=Augmentation(transforms),
         classes=("day", "dusk"),
         box_classes=CLASSES,
     )

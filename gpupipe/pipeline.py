@@ -13,10 +13,10 @@ import numpy as np
 
 from gpupipe.base import arguments, lanes
 from gpupipe.base.arguments import SizeLike
-from gpupipe.decoding.options import MAX_PIXELS, Decode
+from gpupipe.decoding.options import MAX_PIXELS, DecodeOptions
 from gpupipe.decoding.patches import Patch
-from gpupipe.device.stage import Stage
-from gpupipe.device.targets import TargetRules
+from gpupipe.device.annotations import AnnotationRules
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.errors import DataError, warn
 from gpupipe.host.built import build
 from gpupipe.host.cursor import Cursor
@@ -25,7 +25,7 @@ from gpupipe.loader import Loader, cursor_of
 from gpupipe.plan import settings
 from gpupipe.plan.recipe import Recipe, Selection
 from gpupipe.sources import table
-from gpupipe.sources.pairs import DEFAULT_CHANNELS, channels_for, pair_of
+from gpupipe.sources.bands import DEFAULT_CHANNELS, channels_for, pair_of
 from gpupipe.sources.selection import Group, filter_rows, fold_rows, split_rows, take_rows
 from gpupipe.sources.source import LabelMode, Labels
 from gpupipe.transforms.base import Transform
@@ -298,7 +298,7 @@ class Pipeline:
                 torchvision does. Add `antialias=True` to match it.
             interpolation: `"bilinear"` or `"bicubic"`.
         """
-        decode = Decode.checked(
+        decode = DecodeOptions.checked(
             size=size,
             channels=channels_for(self._recipe.source, channels),
             target_scale=target_scale,
@@ -389,7 +389,7 @@ class Pipeline:
         fill_value: float | Sequence[float] = 0,
         mask_fill: int = 0,
         views: int = 1,
-        min_box_visibility: float = TargetRules.min_box_visibility,
+        min_box_visibility: float = AnnotationRules.min_box_visibility,
         keypoint_pairs: Iterable[Sequence[int]] = (),
     ) -> Pipeline:
         """Add transforms to the device stage. A second call appends.
@@ -404,7 +404,7 @@ class Pipeline:
             min_box_visibility: A box with less than this share in view (0 to 1) becomes padding.
             keypoint_pairs: The `(left, right)` keypoints that swap under a mirror.
         """
-        added = Stage.checked(
+        added = Augmentation.checked(
             transforms,
             fill=fill,
             fill_value=fill_value,
@@ -413,15 +413,15 @@ class Pipeline:
             min_box_visibility=min_box_visibility,
             keypoint_pairs=keypoint_pairs,
         )
-        earlier = self._recipe.stage
-        stage = replace(
+        earlier = self._recipe.augmentation
+        augmentation = replace(
             earlier,
             transforms=earlier.transforms + added.transforms,
             fill=_merge("fill", earlier.fill, added.fill),
             rules=_merge("rule", earlier.rules, added.rules),
             views=_agree("views", earlier.views, added.views, 1),
         )
-        return self._after("augment", stage=stage)
+        return self._after("augment", augmentation=augmentation)
 
     def options(
         self,

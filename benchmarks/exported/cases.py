@@ -11,9 +11,9 @@ import numpy as np
 
 import gpupipe as gp
 from benchmarks.exported.folder import LARGE_STORE, STANDARD, Arrays
-from gpupipe.device.pairs import Pair
-from gpupipe.device.stage import Stage
-from gpupipe.device.targets import TargetRules
+from gpupipe.device.annotations import AnnotationRules
+from gpupipe.device.augmentation import Augmentation
+from gpupipe.device.target import Pair
 from gpupipe.device.warp import FILLS
 from gpupipe.device.window import WINDOW
 from gpupipe.transforms.base import Transform
@@ -31,7 +31,7 @@ POLICY_ROWS = 64  # enough for each of a policy's ops to be drawn
 @dataclass(frozen=True)
 class Case:
     name: str
-    stage: Stage | None  # None for a gather alone
+    stage: Augmentation | None  # None for a gather alone
     batch: Arrays
     stored: Arrays | None = None  # what the batch's "rows" are gathered from
     rows: int | None = None  # the program's batch size, where `batch` is repeated to fill it
@@ -51,8 +51,8 @@ def timed_cases() -> list[Case]:
     ]
 
 
-def _stage(*transforms: Transform, **options: Any) -> Stage:
-    stage = Stage.checked(transforms, keypoint_pairs=[(0, 1)], **options)
+def _stage(*transforms: Transform, **options: Any) -> Augmentation:
+    stage = Augmentation.checked(transforms, keypoint_pairs=[(0, 1)], **options)
     return replace(stage, classes=CLASSES, pair=Pair(from_files=True))
 
 
@@ -130,7 +130,7 @@ def _geometry() -> Iterator[Case]:
     yield Case("float32, bool mask", stage, _plain(_floats(IMAGES / 255)) | _mask("bool"))
     yield Case("larger target", replace(stage, pair=Pair(2, True)), _plain() | _target(2))
     detection = _stage(gp.Mosaic(), gp.RandomIoUCrop(24), gp.FlipLeftRight())
-    numbered = replace(detection, rules=TargetRules(instances=True))
+    numbered = replace(detection, rules=AnnotationRules(instances=True))
     yield Case("instance masks", numbered, _plain() | _mask() | _objects())
 
 
@@ -167,7 +167,7 @@ def _stores() -> Iterator[Case]:
 
 def _standard() -> Case:
     geometry = (gp.RandomResizedCrop(SIDE), gp.FlipLeftRight(), gp.Rotate(15))
-    stage = Stage((*geometry, gp.Brightness(0.2), gp.Normalize()))
+    stage = Augmentation((*geometry, gp.Brightness(0.2), gp.Normalize()))
     # 64 results would take 38 MB. The tolerance is wider because float32 places a pixel less
     # finely in a larger image, and Normalize magnifies that. TF32 would round these by 1e-3.
     return Case(STANDARD, stage, _plain(pictures(3, 256, 256)), rows=BATCH, tolerance=4e-4)

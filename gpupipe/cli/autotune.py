@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 from gpupipe.cli import options, user_code
+from gpupipe.cli.inputs import training_pipeline
 from gpupipe.cli.layout import Layout
 from gpupipe.cli.output import FINE, INTERRUPTED, Outcome, working
-from gpupipe.cli.targets import training_pipeline
 
 
 def _bytes(text: str | None) -> str | None:
@@ -56,7 +56,7 @@ def autotune(
     ] = None,
     save: Annotated[bool, typer.Option(help="Save the settings as a profile.")] = True,
     size: options.Size = None,
-    batch: options.Batch = None,
+    batch: options.BatchSize = None,
     image: options.Image = None,
     label: options.Label = None,
     masks: options.Masks = None,

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpupipe.cli import options
+from gpupipe.cli.inputs import built, summary, training_pipeline
 from gpupipe.cli.layout import Layout
 from gpupipe.cli.output import Block, Outcome, line, table, working
-from gpupipe.cli.targets import built, summary, training_pipeline
 
 if TYPE_CHECKING:
     from gpupipe.host.built import Built
@@ -40,7 +40,7 @@ def bench(
         ),
     ] = None,
     size: options.Size = None,
-    batch: options.Batch = None,
+    batch: options.BatchSize = None,
     image: options.Image = None,
     label: options.Label = None,
     masks: options.Masks = None,
@@ -132,7 +132,7 @@ def _transforms(made: Built, bare: bool, seconds: float) -> list[dict[str, Any]]
     from gpupipe.tools.bench.transform_rates import catalogue, measure_transforms
 
     plan = made.plan
-    chosen = catalogue(plan.decode.size) if bare and plan.decode else plan.stage.transforms
+    chosen = catalogue(plan.decode.size) if bare and plan.decode else plan.augmentation.transforms
     with working("Timing each transform") as update:
         return measure_transforms(made, chosen, seconds, update)
 

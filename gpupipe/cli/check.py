@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from gpupipe.cli import options
+from gpupipe.cli.inputs import open_input, summary
 from gpupipe.cli.layout import Layout
 from gpupipe.cli.output import BAD_DATA, FINE, Block, Outcome, counted, line, table, working
-from gpupipe.cli.targets import open_target, summary
 
 if TYPE_CHECKING:
     from gpupipe.tools.check import CheckReport
@@ -29,7 +29,7 @@ def check(
     Also counts classes, sizes, formats and byte-identical duplicates. Exits with 1 if any sample
     is bad.
     """
-    pipeline = open_target(target, Layout(image, label, masks, root))
+    pipeline = open_input(target, Layout(image, label, masks, root))
     from gpupipe.pipeline import recipe_of
     from gpupipe.tools.check import check as read_everything
 

@@ -24,7 +24,9 @@ Target = Annotated[
     typer.Argument(metavar="TARGET", help=f"{_TARGETS} By default, a built-in sample."),
 ]
 Size = Annotated[str | None, _option("--size", "N|HxW", "Decode to this size.  [default: 224]")]
-Batch = Annotated[int | None, _option("--batch", "N", "Samples in a batch.  [default: 64]", min=1)]
+BatchSize = Annotated[
+    int | None, _option("--batch", "N", "Samples in a batch.  [default: 64]", min=1)
+]
 Image = Annotated[str | None, _option("--image", "KEY", "The images' CSV column or shard key.")]
 Label = Annotated[str | None, _option("--label", "KEY", "The labels' CSV column or shard key.")]
 Masks = Annotated[

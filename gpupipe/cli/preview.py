@@ -9,9 +9,9 @@ import typer
 
 from gpupipe.base import storage
 from gpupipe.cli import options
+from gpupipe.cli.inputs import built, summary, training_pipeline
 from gpupipe.cli.layout import Layout
 from gpupipe.cli.output import Outcome, line, working
-from gpupipe.cli.targets import built, summary, training_pipeline
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
@@ -30,7 +30,7 @@ def preview(
     ] = 4,
     seed: Annotated[int, typer.Option(metavar="N", help="Another gives other draws.")] = 0,
     size: options.Size = None,
-    batch: options.Batch = None,
+    batch: options.BatchSize = None,
     image: options.Image = None,
     label: options.Label = None,
     masks: options.Masks = None,

@@ -17,7 +17,7 @@ from gpupipe.decoding import resize
 from gpupipe.decoding.graph import graph_codecs, png
 from gpupipe.decoding.libraries import fallback
 from gpupipe.decoding.libraries.tiff import is_tiff
-from gpupipe.decoding.options import Decode
+from gpupipe.decoding.options import DecodeOptions
 from gpupipe.decoding.resize import Cut
 from gpupipe.errors import DataError, warn
 from gpupipe.sources.reading import Fetch, read_file
@@ -34,7 +34,7 @@ _TEXT = tf.TensorSpec([], tf.string)
 class Codecs:
     """Each method gives its result and a problem, which is empty for a good file."""
 
-    decode: Decode
+    decode: DecodeOptions
     source: Source
     mask_type: tf.DType
     has_python: bool  # False on the workers of a tf.data service

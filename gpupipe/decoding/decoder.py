@@ -13,11 +13,11 @@ from gpupipe.decoding import resize
 from gpupipe.decoding.codecs import Codecs
 from gpupipe.decoding.graph import pixels
 from gpupipe.decoding.label_frame import LabelFrame, LabelFrames
-from gpupipe.decoding.options import WHOLE, Decode
-from gpupipe.decoding.pairs import fit_target
+from gpupipe.decoding.options import WHOLE, DecodeOptions
 from gpupipe.decoding.resize import Cut
-from gpupipe.device.targets import COORDINATES, TARGETS
-from gpupipe.sources.pairs import bands_among
+from gpupipe.decoding.target import fit_target
+from gpupipe.device.annotations import ANNOTATIONS, COORDINATES
+from gpupipe.sources.bands import bands_among
 from gpupipe.sources.reading import PROBLEM, Sample
 
 TRIES = "_tries"  # a sample's entry: the draws of its random crops
@@ -28,7 +28,7 @@ FRAME = "_frame"  # a sample's entry: its `upright_frame`, for a crop that is dr
 
 
 def _of_each_view(has_target: bool) -> tuple[str, ...]:
-    return ("image", *TARGETS, PLACEMENT, *["target"] * has_target)
+    return ("image", *ANNOTATIONS, PLACEMENT, *["target"] * has_target)
 
 
 def join_views(views: Sequence[Sample], has_target: bool) -> Sample:
@@ -55,7 +55,7 @@ class Decoder:
     """`target` says how to decode the second image's files, if the source has any."""
 
     def __init__(
-        self, codecs: Codecs, mask_fill: int, notes_frame: bool, target: Decode | None = None
+        self, codecs: Codecs, mask_fill: int, notes_frame: bool, target: DecodeOptions | None = None
     ) -> None:
         self._notes_frame, self._target = notes_frame, target
         self._codecs, self._decode, self._mask_fill = codecs, codecs.decode, mask_fill
@@ -138,7 +138,7 @@ class Decoder:
             return self._codecs.image(image, index, tries)
         return self._cut_array(image, tries)
 
-    def _whole(self, sample: Sample, entry: str, decode: Decode) -> tuple[Cut, tf.Tensor]:
+    def _whole(self, sample: Sample, entry: str, decode: DecodeOptions) -> tuple[Cut, tf.Tensor]:
         plain = replace(decode, fit=WHOLE)
         codecs = replace(self._codecs, decode=plain, entry=entry)
         self._further.append(codecs)  # the graph's calls to Python don't keep it alive

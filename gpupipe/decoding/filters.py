@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from gpupipe.decoding.options import Decode
-from gpupipe.transforms.pairs import in_type
+from gpupipe.decoding.options import DecodeOptions
+from gpupipe.transforms.keep_target import in_type
 
 _KERNELS = {"bilinear": "triangle", "bicubic": "keyscubic"}
 
 
-def middle(decode: Decode, frame: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def middle(decode: DecodeOptions, frame: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The corner and extent, in an upright `frame`, of what is left by `shorter` and the crop.
 
     They are fractions of a pixel, since the crop is in whole pixels only after the resize.
@@ -22,7 +22,7 @@ def middle(decode: Decode, frame: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def resample(
-    decode: Decode, pixels: tf.Tensor, corner: tf.Tensor, extent: tf.Tensor, size: tf.Tensor
+    decode: DecodeOptions, pixels: tf.Tensor, corner: tf.Tensor, extent: tf.Tensor, size: tf.Tensor
 ) -> tf.Tensor:
     """A window of `pixels` at `size`. The filter also reads what lies just outside the window."""
     scale = tf.cast(size, tf.float32) / extent

@@ -18,7 +18,7 @@ WHOLE = "whole"  # a private `fit`: the upright image at its own size
 
 
 @dataclass(frozen=True)
-class Decode:
+class DecodeOptions:
     size: Size
     channels: int
     dtype: str
@@ -35,7 +35,7 @@ class Decode:
     interpolation: str = "bilinear"
 
     @classmethod
-    def checked(cls, **given: Any) -> Decode:
+    def checked(cls, **given: Any) -> DecodeOptions:
         size, fit = arguments.size_of("decode's size", given["size"]), given["fit"]
         if not isinstance(fit, RandomResizedCrop):
             if fit not in ("stretch", "crop", "pad") and not isinstance(fit, Patch):

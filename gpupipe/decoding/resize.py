@@ -17,10 +17,10 @@ from gpupipe.base.arguments import Size
 from gpupipe.base.bridge import out_of_line
 from gpupipe.base.tracing import traced
 from gpupipe.decoding import filters, patches
-from gpupipe.decoding.options import WHOLE, Decode
+from gpupipe.decoding.options import WHOLE, DecodeOptions
 from gpupipe.transforms import crops
 from gpupipe.transforms.crops import RandomResizedCrop
-from gpupipe.transforms.pairs import in_type
+from gpupipe.transforms.keep_target import in_type
 
 # What brings each EXIF orientation upright: transpose, then mirror y, then mirror x.
 _TURNS = np.array([[n > 4, n in (3, 4, 7, 8), n in (2, 3, 6, 7)] for n in range(9)])
@@ -42,7 +42,7 @@ def _swap(pair: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     return tf.gather(pair, tf.gather(_AXES, orientation))
 
 
-def _wanted_size(decode: Decode, orientation: tf.Tensor) -> tf.Tensor:
+def _wanted_size(decode: DecodeOptions, orientation: tf.Tensor) -> tf.Tensor:
     size = tf.constant(decode.size, tf.float32)
     return size if decode.size[0] == decode.size[1] else _swap(size, orientation)
 
@@ -69,7 +69,7 @@ def _traced_window(crop: RandomResizedCrop) -> Callable[..., tuple[tf.Tensor, tf
 
 
 def window(
-    decode: Decode, frame: tf.Tensor, orientation: tf.Tensor, tries: tf.Tensor | None
+    decode: DecodeOptions, frame: tf.Tensor, orientation: tf.Tensor, tries: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The corner and extent to keep."""
     if decode.crop:
@@ -94,7 +94,7 @@ def window(
     return tf.floor((frame - extent) / 2), extent
 
 
-def stored_size(decode: Decode, frame: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+def stored_size(decode: DecodeOptions, frame: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     """What the window is resized to, before it is turned and padded."""
     size = _wanted_size(decode, orientation)
     if decode.fit == WHOLE:
@@ -107,21 +107,23 @@ def stored_size(decode: Decode, frame: tf.Tensor, orientation: tf.Tensor) -> tf.
 
 
 def cut_from(
-    decode: Decode, pixels: tf.Tensor, orientation: tf.Tensor, tries: tf.Tensor | None
+    decode: DecodeOptions, pixels: tf.Tensor, orientation: tf.Tensor, tries: tf.Tensor | None
 ) -> Cut:
     frame = tf.cast(tf.shape(pixels)[:2], tf.float32)
     corner, extent = window(decode, frame, orientation, tries)
     return Cut(sliced(decode, pixels, corner, extent), frame, corner, extent, orientation)
 
 
-def sliced(decode: Decode, pixels: tf.Tensor, corner: tf.Tensor, extent: tf.Tensor) -> tf.Tensor:
+def sliced(
+    decode: DecodeOptions, pixels: tf.Tensor, corner: tf.Tensor, extent: tf.Tensor
+) -> tf.Tensor:
     if decode.fit not in ("stretch", "pad", WHOLE) and not decode.shorter:
         (top, left), (rows, columns) = (tf.unstack(tf.cast(v, tf.int32)) for v in (corner, extent))
         pixels = pixels[top : top + rows, left : left + columns]
     return pixels
 
 
-def fit_image(decode: Decode, cut: Cut, scale: int = 1) -> tf.Tensor:
+def fit_image(decode: DecodeOptions, cut: Cut, scale: int = 1) -> tf.Tensor:
     """`scale` enlarges the result, as for a target."""
     size = tf.cast(stored_size(decode, cut.frame, cut.orientation), tf.int32) * scale
     if decode.shorter or decode.interpolation != "bilinear":
@@ -132,7 +134,7 @@ def fit_image(decode: Decode, cut: Cut, scale: int = 1) -> tf.Tensor:
     return _framed(decode, image, 0, scale, cut.pixels.shape[2] or decode.channels)
 
 
-def _within_pixels(decode: Decode, cut: Cut) -> tuple[tf.Tensor, tf.Tensor]:
+def _within_pixels(decode: DecodeOptions, cut: Cut) -> tuple[tf.Tensor, tf.Tensor]:
     """The window's corner and extent in `cut.pixels`, which a JPEG's decoder may have reduced."""
     shape = tf.cast(tf.shape(cut.pixels)[:2], tf.float32)
     if not decode.shorter:
@@ -201,13 +203,15 @@ def upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     return result
 
 
-def _margin(decode: Decode, inner: tf.Tensor) -> tf.Tensor:
+def _margin(decode: DecodeOptions, inner: tf.Tensor) -> tf.Tensor:
     if decode.fit == WHOLE:
         return tf.zeros_like(inner)
     return (tf.constant(decode.size, inner.dtype) - inner) // 2
 
 
-def _framed(decode: Decode, pixels: tf.Tensor, value: int, scale: int, channels: int) -> tf.Tensor:
+def _framed(
+    decode: DecodeOptions, pixels: tf.Tensor, value: int, scale: int, channels: int
+) -> tf.Tensor:
     if decode.fit == WHOLE:
         return tf.ensure_shape(pixels, [None, None, channels])
     if decode.fit == "pad" or decode.patch:
@@ -231,7 +235,7 @@ def upright_frame(cut: Cut) -> tf.Tensor:
     return tf.concat([_swap(cut.frame, cut.orientation), mirrored], 0)
 
 
-def _upright_window(decode: Decode, cut: Cut) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def _upright_window(decode: DecodeOptions, cut: Cut) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """The window's corner and extent in the upright image, and the size that it takes."""
     size = stored_size(decode, cut.frame, cut.orientation)
     frame, corner, extent, size = (
@@ -242,7 +246,7 @@ def _upright_window(decode: Decode, cut: Cut) -> tuple[tf.Tensor, tf.Tensor, tf.
 
 
 def fit_mask(
-    decode: Decode, cut: Cut, mask: tf.Tensor, fill: int, turn: tf.Tensor, scale: int = 1
+    decode: DecodeOptions, cut: Cut, mask: tf.Tensor, fill: int, turn: tf.Tensor, scale: int = 1
 ) -> tf.Tensor:
     """The mask pixel under the centre of each result pixel.
 
@@ -259,7 +263,7 @@ def fit_mask(
     )
 
 
-def _sampled(decode: Decode, cut: Cut, mask: tf.Tensor, scale: int) -> tf.Tensor:
+def _sampled(decode: DecodeOptions, cut: Cut, mask: tf.Tensor, scale: int) -> tf.Tensor:
     times = tf.cast(tf.shape(mask)[:2], tf.float32) / _swap(cut.frame, cut.orientation)
     corner, extent, size = _upright_window(decode, cut)
     size *= scale
@@ -272,7 +276,7 @@ def _sampled(decode: Decode, cut: Cut, mask: tf.Tensor, scale: int) -> tf.Tensor
     return mask
 
 
-def placement(decode: Decode, cut: Cut, orientation: tf.Tensor) -> tf.Tensor:
+def placement(decode: DecodeOptions, cut: Cut, orientation: tf.Tensor) -> tf.Tensor:
     """The `[2, 3]` matrix that takes points `(x, y, 1)` with that `orientation` into the result."""
     corner, extent, size = _upright_window(decode, cut)
     turn = tf.gather(_TURNS, orientation)

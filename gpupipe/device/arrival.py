@@ -13,7 +13,7 @@ import tensorflow as tf
 from gpupipe.base import lanes
 from gpupipe.base.tracing import traced
 from gpupipe.device import placement
-from gpupipe.device.augmenter import StageAugmenter
+from gpupipe.device.augmenter import CheckedAugmenter
 from gpupipe.device.parcel import Layout, Parcel
 from gpupipe.transforms.base import Batch
 
@@ -57,7 +57,7 @@ def rows_from(block: Parcel, start: tf.Tensor | int, count: tf.Tensor | int) -> 
 @dataclass(frozen=True)
 class Arrival:
     layout: Layout
-    augmenter: StageAugmenter | None  # None where the host has augmented already
+    augmenter: CheckedAugmenter | None  # None where the host has augmented already
 
     def __call__(self, parcel: Parcel, rows: int | None = None) -> Batch:
         """The augmented batch. `rows` is how many the parcel has, where that is certain."""
@@ -68,7 +68,7 @@ class Arrival:
             return self.augmenter(self.layout.unpack(parcel))
         return self._out_of_line(self.augmenter, parcel)
 
-    def _out_of_line(self, augmenter: StageAugmenter, parcel: Parcel) -> Batch:
+    def _out_of_line(self, augmenter: CheckedAugmenter, parcel: Parcel) -> Batch:
         """Inline, plain ops are optimised with what is around them, and may round otherwise."""
         device, types = tf.constant(0.0).device, {}
 

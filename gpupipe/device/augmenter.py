@@ -14,14 +14,14 @@ from gpupipe.base.draws import fold
 from gpupipe.base.lanes import callers, plain_shapes
 from gpupipe.base.tracing import traced
 from gpupipe.device import placement
+from gpupipe.device.annotations import AnnotationRules
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.clipping import warn_of_clipping
 from gpupipe.device.contract import as_tensor, check_batch, warn_of_aliasing
 from gpupipe.device.engines import ENGINES, Engine, choose_engine
-from gpupipe.device.pairs import has_pair
 from gpupipe.device.recycling import recycles
-from gpupipe.device.stage import Stage
 from gpupipe.device.store import DeviceStore
-from gpupipe.device.targets import TargetRules
+from gpupipe.device.target import has_pair
 from gpupipe.errors import warn
 from gpupipe.transforms.base import Batch, Transform
 
@@ -52,11 +52,11 @@ class Augmenter:
         fill_value: float | Sequence[float] = 0,
         mask_fill: int = 0,
         views: int = 1,
-        min_box_visibility: float = TargetRules.min_box_visibility,
+        min_box_visibility: float = AnnotationRules.min_box_visibility,
         keypoint_pairs: Iterable[Sequence[int]] = (),
         classes: int | None = None,
     ) -> None:
-        stage = Stage.checked(
+        augmentation = Augmentation.checked(
             transforms,
             fill=fill,
             fill_value=fill_value,
@@ -66,19 +66,19 @@ class Augmenter:
             keypoint_pairs=keypoint_pairs,
         )
         if classes is not None:
-            stage = replace(stage, classes=arguments.whole_number("classes", classes))
-        self._set_up(stage, engine, device, None, None)
+            augmentation = replace(augmentation, classes=arguments.whole_number("classes", classes))
+        self._set_up(augmentation, engine, device, None, None)
 
     def _set_up(
         self,
-        stage: Stage,
+        augmentation: Augmentation,
         engine: str,
         device: str | None,
         batch_size: int | None,
         store: DeviceStore | None,
     ) -> None:
-        self._stage = stage
-        self._inputs = stage.inputs()
+        self._augmentation = augmentation
+        self._inputs = augmentation.inputs()
         self._wanted = arguments.one_of("engine", engine, ("auto", *ENGINES))
         self._device = None if device is None else placement.find_device(device)
         self._batch_size = batch_size
@@ -88,7 +88,7 @@ class Augmenter:
         self._inlined = False
         self.repeats_if_mapped = False  # whether its loader's `host_dataset` is stuck on epoch 0
         self._frames: set[arguments.Size] = set()
-        self._draws = any(not step.is_fixed for step in stage.outline())
+        self._draws = any(not step.is_fixed for step in augmentation.outline())
 
     @plain_shapes()
     def __call__(self, batch: Mapping[str, Any], seed: int | tf.Tensor | None = None) -> Batch:
@@ -118,25 +118,25 @@ class Augmenter:
             }
             if self._store is not None and ROW in tensors:
                 tensors |= self._store.gather(tensors.pop(ROW))
-            if not check_batch(tensors, self._stage):
+            if not check_batch(tensors, self._augmentation):
                 return {name: value for name, value in tensors.items() if name != "key"}
-            frame = self._stage.window_size or tuple(tensors["image"].shape[-3:-1])
+            frame = self._augmentation.window_size or tuple(tensors["image"].shape[-3:-1])
             if frame not in self._frames:
-                warn_of_aliasing(self._stage, frame)
-                warn_of_clipping(self._stage, [*frame, tensors["image"].shape[-1]])
+                warn_of_aliasing(self._augmentation, frame)
+                warn_of_clipping(self._augmentation, [*frame, tensors["image"].shape[-1]])
                 self._frames.add(frame)
             tensors["key"] = self._keys(tensors, seed)
             inputs = {name: tensors.pop(name) for name in self._inputs if name in tensors}
-            if has_pair(inputs | tensors, self._stage.pair):
+            if has_pair(inputs | tensors, self._augmentation.pair):
                 inputs["target"] = as_tensor("target", tensors.pop("target"))
             result = self._run(inputs)
-            views = self._stage.views
+            views = self._augmentation.views
             if views > 1:
                 tensors = {name: _repeated(name, value, views) for name, value in tensors.items()}
             return result | tensors
 
     def __repr__(self) -> str:
-        return f"Augmenter({', '.join(map(repr, self._stage.transforms))})"
+        return f"Augmenter({', '.join(map(repr, self._augmentation.transforms))})"
 
     def explain(self) -> str:
         """Which engine runs the transforms, and why."""
@@ -171,7 +171,7 @@ class Augmenter:
             if self._batch_size is not None:
                 # Fused with a gather before it, a loader's stage could round differently.
                 batch = {name: lanes.xla_barrier(value) for name, value in batch.items()}
-            return self._stage.run(batch, fused=True, cpu=placement.is_cpu(self._device))
+            return self._augmentation.run(batch, fused=True, cpu=placement.is_cpu(self._device))
         count = batch["key"].shape[0]
         if self._batch_size is None or not (tf.executing_eagerly() or count == self._batch_size):
             return self._run_on_engine(batch)
@@ -189,7 +189,7 @@ class Augmenter:
     def _run_on_engine(self, batch: Batch) -> Batch:
         if self._engine is None:
             specs = {name: tf.TensorSpec.from_tensor(value) for name, value in batch.items()}
-            self._engine = choose_engine(self._stage, self._wanted, specs, self._device)
+            self._engine = choose_engine(self._augmentation, self._wanted, specs, self._device)
         return self._engine.call(batch)
 
     def _run_padded(self, batch: Batch, count: int, size: int) -> Batch:
@@ -198,23 +198,25 @@ class Augmenter:
             for name, value in batch.items()
         }
         return {
-            name: tf.concat([value[view * size :][:count] for view in range(self._stage.views)], 0)
+            name: tf.concat(
+                [value[view * size :][:count] for view in range(self._augmentation.views)], 0
+            )
             for name, value in self._run_on_engine(padded).items()
         }
 
 
-class StageAugmenter(Augmenter):
-    """An `Augmenter` for a `Stage` that is already checked, such as a pipeline's."""
+class CheckedAugmenter(Augmenter):
+    """An `Augmenter` for a `Augmentation` that is already checked, such as a pipeline's."""
 
     def __init__(
         self,
-        stage: Stage,
+        augmentation: Augmentation,
         engine: str = "auto",
         device: str | None = None,
         batch_size: int | None = None,
         store: DeviceStore | None = None,
     ) -> None:
-        self._set_up(stage, engine, device, batch_size, store)
+        self._set_up(augmentation, engine, device, batch_size, store)
 
     @property
     def engine_name(self) -> str | None:
@@ -231,7 +233,7 @@ class StageAugmenter(Augmenter):
         """Whether results like this go into reused memory, which only an eager call can do."""
         return bool(self._engine and recycles(self._engine.call, image))
 
-    def gathering_from(self, store: DeviceStore | None) -> StageAugmenter:
+    def gathering_from(self, store: DeviceStore | None) -> CheckedAugmenter:
         """The same engine and compiles, for batches whose pixels lie in `store`."""
         other = copy.copy(self)
         other._store = store  # noqa: SLF001

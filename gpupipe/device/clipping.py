@@ -10,15 +10,15 @@ import tensorflow as tf
 
 from gpupipe.base import lanes
 from gpupipe.device import placement
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.errors import warn
 from gpupipe.transforms.base import Step
 from gpupipe.transforms.output import Lambda
 
 
-def warn_of_clipping(stage: Stage, shape: Sequence[int]) -> None:
+def warn_of_clipping(augmentation: Augmentation, shape: Sequence[int]) -> None:
     """Try each `Lambda` before a colour transform on one made-up image of this shape."""
-    steps = stage.outline()
+    steps = augmentation.outline()
     while steps and not getattr(steps[-1].transform, "_needs_unit_range", False):
         steps.pop()
     if any(isinstance(step.transform, Lambda) for step in steps):

@@ -13,14 +13,14 @@ from gpupipe.base import lanes
 from gpupipe.base.arguments import Size
 from gpupipe.base.draws import Draws, fold
 from gpupipe.device import placement
+from gpupipe.device.annotations import ANNOTATIONS
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.mapping import Mapping
-from gpupipe.device.stage import Stage
-from gpupipe.device.targets import TARGETS
 from gpupipe.errors import warn
 from gpupipe.transforms.base import Batch, unfold
 from gpupipe.transforms.filters import Erase, GaussianNoise
+from gpupipe.transforms.keep_target import KeepTarget
 from gpupipe.transforms.output import Rescale
-from gpupipe.transforms.pairs import KeepTarget
 from gpupipe.transforms.scans import Standardize
 
 _PROBES = 256  # samples that stand for "always"
@@ -36,15 +36,15 @@ def as_tensor(name: str, value: Any) -> tf.Tensor:
         ) from error
 
 
-def check_batch(batch: Batch, stage: Stage) -> bool:
+def check_batch(batch: Batch, augmentation: Augmentation) -> bool:
     """Raise if `stage` can't run on the batch. False for features, which pass untouched."""
     if "image" not in batch:
         raise ValueError(f'The batch needs an "image", but has only {sorted(batch)}.')
     image = batch["image"]
     pixels = image.dtype in (tf.uint8, tf.uint16) or image.dtype.is_floating
-    per_view = stage.views > 1 and image.shape.rank == 5
+    per_view = augmentation.views > 1 and image.shape.rank == 5
     if not pixels or image.shape.rank != 4 + per_view:
-        if not stage.transforms and stage.views == 1:
+        if not augmentation.transforms and augmentation.views == 1:
             return False
         raise ValueError(
             "Transforms need images of shape [batch, height, width, channels] and type uint8, "
@@ -55,21 +55,21 @@ def check_batch(batch: Batch, stage: Stage) -> bool:
             f"The images' height, width and channels must be known and above 0, but got "
             f"{image.shape}. Fix unknown ones with tf.ensure_shape."
         )
-    if per_view and image.shape[1] != stage.views:
+    if per_view and image.shape[1] != augmentation.views:
         raise ValueError(
-            f"Images of {image.shape} must have views={stage.views} on their second axis."
+            f"Images of {image.shape} must have views={augmentation.views} on their second axis."
         )
     _check_rows(batch, image.shape[:-3])
     _check_targets(batch, image.shape[:-1])
-    _check_fill(stage, image.dtype)
+    _check_fill(augmentation, image.dtype)
     if "target" in batch:
-        _check_pair(batch, stage)
+        _check_pair(batch, augmentation)
     return True
 
 
 def _check_rows(batch: Batch, lead: tf.TensorShape) -> None:
     """A single row would silently broadcast over the batch."""
-    for name in TARGETS:
+    for name in ANNOTATIONS:
         shape = batch[name].shape if name in batch else None
         if shape is not None and not (shape.rank and shape[: lead.rank].is_compatible_with(lead)):
             raise ValueError(f"{name} must have a row for each of {lead} images, but got {shape}.")
@@ -109,18 +109,18 @@ def _check_targets(batch: Batch, frame: tf.TensorShape) -> None:
             )
 
 
-def _check_pair(batch: Batch, stage: Stage) -> None:
-    if any(map(_keeps_target, stage.transforms)):
+def _check_pair(batch: Batch, augmentation: Augmentation) -> None:
+    if any(map(_keeps_target, augmentation.transforms)):
         raise ValueError(
             'KeepTarget makes the batch\'s "target", but it already has one. Leave KeepTarget out, '
             "or rename the field or column."
         )
-    if stage.pair is None:
+    if augmentation.pair is None:
         return
     image, target = batch["image"].shape, batch["target"].shape
     (height, width), own = image[-3:-1], target[image.rank - 3 : image.rank - 1].as_list()
     scale = own[0] // height if own else 0
-    if own != [height * scale, width * scale] and (stage.warps() or stage.mixes()):
+    if own != [height * scale, width * scale] and (augmentation.warps() or augmentation.mixes()):
         raise ValueError(
             f"Targets of {target} can't follow images of {image}: they must have their size, or a "
             "whole multiple of it. A map that resizes one must resize the other."
@@ -132,20 +132,20 @@ def _keeps_target(transform: Any) -> bool:
     return isinstance(transform, KeepTarget) or any(map(_keeps_target, inner))
 
 
-def _check_fill(stage: Stage, dtype: tf.DType) -> None:
-    value = stage.fill.value
+def _check_fill(augmentation: Augmentation, dtype: tf.DType) -> None:
+    value = augmentation.fill.value
     if dtype.is_floating or (min(value) >= 0 and max(value) <= 1):
         return
-    if not isinstance(next(iter(stage.transforms), None), Rescale | Standardize):
+    if not isinstance(next(iter(augmentation.transforms), None), Rescale | Standardize):
         raise ValueError(
             f"fill_value is on the images' scale of 0 to 1, but got {value}. "
             f"Divide it by {dtype.max}."
         )
 
 
-def warn_if_target_is_spoilt(stage: Stage, y: Collection[str]) -> None:
+def warn_if_target_is_spoilt(augmentation: Augmentation, y: Collection[str]) -> None:
     """`y` names the entries that a model is to predict."""
-    for step in stage.outline() if "image" in y else ():
+    for step in augmentation.outline() if "image" in y else ():
         if isinstance(step.transform, GaussianNoise | Erase):
             name = type(step.transform).__name__
             return warn(
@@ -154,9 +154,9 @@ def warn_if_target_is_spoilt(stage: Stage, y: Collection[str]) -> None:
             )
 
 
-def warn_of_aliasing(stage: Stage, frame: Size) -> None:
+def warn_of_aliasing(augmentation: Augmentation, frame: Size) -> None:
     """Bilinear sampling reads two pixels each way, so shrinking by more skips some."""
-    shrink = lanes.eagerly(lambda: _least_shrink(stage, frame))
+    shrink = lanes.eagerly(lambda: _least_shrink(augmentation, frame))
     if shrink > 2.001:
         warn(
             f"These transforms always shrink the {frame[0]} × {frame[1]} images by {shrink:.1f} "
@@ -165,11 +165,11 @@ def warn_of_aliasing(stage: Stage, frame: Size) -> None:
         )
 
 
-def _least_shrink(stage: Stage, frame: Size) -> float:
+def _least_shrink(augmentation: Augmentation, frame: Size) -> float:
     """Of the warp that shrinks most, the source pixels that its mildest draw steps over."""
     worst = 0.0
     with tf.device(placement.HOST):
-        steps = unfold(stage.transforms, Draws(fold(0, tf.range(_PROBES, dtype=tf.int64))))
+        steps = unfold(augmentation.transforms, Draws(fold(0, tf.range(_PROBES, dtype=tf.int64))))
         for moves, group in itertools.groupby(steps, lambda step: step.moves):
             if not moves:
                 continue

@@ -11,8 +11,8 @@ import tensorflow as tf
 from gpupipe.base import lanes
 from gpupipe.base.tracing import traced
 from gpupipe.device import placement
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.recycling import Recycling
-from gpupipe.device.stage import Stage
 from gpupipe.transforms.base import Batch
 
 ENGINES = ("xla", "graph")
@@ -25,27 +25,29 @@ class Engine:
     call: Callable[[Batch], Batch]
 
 
-def compile_stage(stage: Stage, engine: str, cpu: bool = False) -> Callable[[Batch], Batch]:
+def compile_augmentation(
+    augmentation: Augmentation, engine: str, cpu: bool = False
+) -> Callable[[Batch], Batch]:
     fused = engine == "xla"
-    return traced(_augment, stage, fused, cpu, jit_compile=fused)
+    return traced(_augment, augmentation, fused, cpu, jit_compile=fused)
 
 
-def _augment(stage: Stage, fused: bool, cpu: bool, batch: Batch) -> Batch:
-    return stage.run(batch, fused, cpu)
+def _augment(augmentation: Augmentation, fused: bool, cpu: bool, batch: Batch) -> Batch:
+    return augmentation.run(batch, fused, cpu)
 
 
 def choose_engine(
-    stage: Stage, wanted: str, specs: dict[str, tf.TensorSpec], device: str | None
+    augmentation: Augmentation, wanted: str, specs: dict[str, tf.TensorSpec], device: str | None
 ) -> Engine:
     """The first engine that runs a batch of zeros. That also compiles it for these shapes."""
     failures: dict[str, str] = {}
     cpu = placement.is_cpu(device)
     for name in ENGINES if wanted == "auto" else (wanted,):
-        run = compile_stage(stage, name, cpu)
+        run = compile_augmentation(augmentation, name, cpu)
         if name == "xla":
             call = Recycling(run) if cpu else run
         else:
-            call = run if cpu else functools.partial(_with_int32_widened, stage, run)
+            call = run if cpu else functools.partial(_with_int32_widened, augmentation, run)
         try:
             lanes.eagerly(functools.partial(_trial, call, specs, device))
         except tf.errors.OpError as error:
@@ -63,10 +65,12 @@ def choose_engine(
     )
 
 
-def _with_int32_widened(stage: Stage, run: Callable[[Batch], Batch], batch: Batch) -> Batch:
+def _with_int32_widened(
+    augmentation: Augmentation, run: Callable[[Batch], Batch], batch: Batch
+) -> Batch:
     """On a GPU, a function's int32 arguments and results would go through the host's memory."""
     narrow = [name for name, value in batch.items() if value.dtype == tf.int32]
-    if "mask" in narrow and not tf.int32.min <= stage.fill.mask_value <= tf.int32.max:
+    if "mask" in narrow and not tf.int32.min <= augmentation.fill.mask_value <= tf.int32.max:
         return run(batch)  # which says what is wrong
     # The bitcasts are free. They stop the optimiser from moving reshapes to the int32 side.
     result = run(batch | {k: tf.bitcast(tf.cast(batch[k], tf.uint64), tf.int64) for k in narrow})

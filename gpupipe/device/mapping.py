@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from gpupipe.base.arguments import Size
-from gpupipe.device.detection.tiles import Tiles
+from gpupipe.device.detection.tiles import MosaicTiles
 from gpupipe.device.matrix import Entry, Matrix, times
 from gpupipe.device.sampling import Backend
 from gpupipe.transforms.base import FieldTransform, GeometricTransform, Step, per_sample
@@ -29,7 +29,7 @@ class Mapping:
     fields: tuple[Field, ...] = ()
     exact: bool = True
     shows_fill: bool = False
-    tiles: Tiles | None = None  # where the source is a mosaic of several samples
+    tiles: MosaicTiles | None = None  # where the source is a mosaic of several samples
 
     def then(self, step: Step) -> Mapping:
         transform, chosen = step.transform, step.chosen

@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from gpupipe.base.arguments import Size
 from gpupipe.device import sampling
+from gpupipe.device.annotations import warp_mask
 from gpupipe.device.mapping import Mapping
 from gpupipe.device.matrix import Matrix
-from gpupipe.device.targets import warp_mask
 from gpupipe.device.warp import Fill, to_unit, warp_image, white_of
 from gpupipe.transforms.base import Batch
 

@@ -34,9 +34,9 @@ def augmented_dataset(cursor: Cursor, x: Any, y: Any, weight: str | None) -> tf.
                 f"dataset() takes the names of a batch's entries ({', '.join(sorted(entries))}), "
                 f"but got {name!r:.60}. With no labels, give y=None."
             )
-    warn_if_target_is_spoilt(plan.stage, tf.nest.flatten(y))
+    warn_if_target_is_spoilt(plan.augmentation, tf.nest.flatten(y))
     is_full = plan.recipe.remainder == "drop"
-    rows = plan.recipe.batch_size * plan.stage.views if is_full else None
+    rows = plan.recipe.batch_size * plan.augmentation.views if is_full else None
     specs = {
         name: tf.TensorSpec(
             [rows, *entries[name].shape[1:]], tf.float32 if name == weight else entries[name].dtype

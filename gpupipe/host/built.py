@@ -11,7 +11,7 @@ import tensorflow as tf
 from gpupipe.base import lanes
 from gpupipe.base.cuda.guard import check_cuda
 from gpupipe.device import placement
-from gpupipe.device.augmenter import ROW, StageAugmenter
+from gpupipe.device.augmenter import ROW, CheckedAugmenter
 from gpupipe.errors import warn
 from gpupipe.host import memory
 from gpupipe.host.cache.filled import fill_cache
@@ -37,7 +37,7 @@ class Built:
     speed: Speed
     origins: Mapping[str, str]  # where each speed setting came from
     profile: Profile | None
-    augmenter: StageAugmenter
+    augmenter: CheckedAugmenter
     promotion: Promotion | None = None  # where `cache("auto")` may move to the device
     watch: Watch | None = None  # what tells when it may
 
@@ -136,10 +136,12 @@ def _within_memory(
     return host, lean, reasons
 
 
-def tried_augmenter(plan: Plan, spec: Mapping[str, tf.TensorSpec], speed: Speed) -> StageAugmenter:
+def tried_augmenter(
+    plan: Plan, spec: Mapping[str, tf.TensorSpec], speed: Speed
+) -> CheckedAugmenter:
     """An augmenter that has passed its trial run, on a batch like the real ones."""
     size = plan.recipe.batch_size
-    augmenter = StageAugmenter(plan.stage, speed.engine, speed.device, size, plan.store)
-    inputs = {name: s for name, s in spec.items() if name in (ROW, *plan.stage.inputs(spec))}
+    augmenter = CheckedAugmenter(plan.augmentation, speed.engine, speed.device, size, plan.store)
+    inputs = {name: s for name, s in spec.items() if name in (ROW, *plan.augmentation.inputs(spec))}
     lanes.eagerly(lambda: augmenter({k: tf.zeros(s.shape, s.dtype) for k, s in inputs.items()}))
     return augmenter

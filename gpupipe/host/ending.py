@@ -13,9 +13,9 @@ from gpupipe.base import buffers
 from gpupipe.base.lanes import HOST
 from gpupipe.base.tracing import traced
 from gpupipe.device import placement
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.augmenter import ROW
 from gpupipe.device.parcel import Layout, Parcel
-from gpupipe.device.stage import Stage
 from gpupipe.host.stages.batch import USED
 from gpupipe.transforms.base import Batch
 
@@ -101,11 +101,11 @@ def plain_ending(
 
 
 def entries_for(
-    names: Collection[str], stage: Stage, batch: Mapping[str, tf.TensorSpec]
+    names: Collection[str], augmentation: Augmentation, batch: Mapping[str, tf.TensorSpec]
 ) -> dict[str, tf.TensorSpec]:
     """The entries of a host batch that it takes to make these of an augmented one."""
-    needed = {ROW, *stage.inputs(batch)}
-    if not stage.joins():  # mixing is refused without something to mix beside the image
+    needed = {ROW, *augmentation.inputs(batch)}
+    if not augmentation.joins():  # mixing is refused without something to mix beside the image
         needed -= {"mask", "target"}
     return {name: spec for name, spec in batch.items() if name in needed or name in names}
 

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import lanes
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.errors import DataError, warn
 from gpupipe.host.conveyor import first_batch
 from gpupipe.host.datasets import HostDatasets
@@ -24,16 +24,16 @@ _FIX = (
 )
 
 
-def expecting_unit_range(stage: Stage) -> tuple[list[Transform], list[Transform]]:
+def expecting_unit_range(augmentation: Augmentation) -> tuple[list[Transform], list[Transform]]:
     """The transforms that clip at 1, and each `Normalize` whose mean is for such pixels."""
-    transforms = [step.transform for step in stage.outline()]
+    transforms = [step.transform for step in augmentation.outline()]
     clipping = [each for each in transforms if getattr(each, "_needs_unit_range", False)]
     return clipping, [t for t in transforms if isinstance(t, Normalize) and 0 < np.max(t.mean) <= 1]
 
 
 def check_float_range(plan: Plan, dtype: tf.DType) -> None:
     """`dtype` is that of the images which reach the device."""
-    clipping, normalizes = expecting_unit_range(plan.stage)
+    clipping, normalizes = expecting_unit_range(plan.augmentation)
     if not dtype.is_floating or not (clipping or normalizes):
         return
     images = _mapped(plan) if plan.recipe.maps else probe.payloads(plan, "image")

@@ -40,9 +40,14 @@ class Footprint:
     @classmethod
     def estimated(cls, plan: Plan, spec: Mapping[str, tf.TensorSpec]) -> Footprint:
         image = spec["image"].shape if "image" in spec else tf.TensorShape([0])
-        if plan.stage.window_size and image.rank == 4:
-            image = tf.TensorShape([image[0], *plan.stage.window_size, image[3]])
-        floats = 4 * image.num_elements() * plan.stage.views // (image[1] if image.rank == 5 else 1)
+        if plan.augmentation.window_size and image.rank == 4:
+            image = tf.TensorShape([image[0], *plan.augmentation.window_size, image[3]])
+        floats = (
+            4
+            * image.num_elements()
+            * plan.augmentation.views
+            // (image[1] if image.rank == 5 else 1)
+        )
         return cls(plan, probe.sample_bytes(plan) if plan.decode else 0, bytes_of(spec), floats)
 
     @property

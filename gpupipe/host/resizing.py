@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from gpupipe.base import lanes
 from gpupipe.base.arguments import Size
 from gpupipe.base.draws import Draws
-from gpupipe.decoding.options import Decode
-from gpupipe.device.stage import Stage
+from gpupipe.decoding.options import DecodeOptions
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.host.built import Built, tried_augmenter
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.transforms.base import Step, Transform
@@ -37,11 +37,13 @@ class WithResize(Transform):
 def resized(built: Built, size: Size) -> Built:
     """It decodes at the new size where it can. Otherwise the device's warp ends in a resize."""
     plan, recipe, speed = built.plan, built.recipe, built.speed
-    sets_size = any(step.moves and _has_size(step.transform) for step in recipe.stage.outline())
+    sets_size = any(
+        step.moves and _has_size(step.transform) for step in recipe.augmentation.outline()
+    )
     # With patches, a cache holds whole images, which suit any size.
     cached = recipe.cache is not None and not plan.defers_patches
     if recipe.decode is None or cached or recipe.maps or sets_size:
-        plan = plan.changed(stage=_ending_at(recipe.stage, size))
+        plan = plan.changed(augmentation=_ending_at(recipe.augmentation, size))
     else:
         # A cache that a tuned profile turned on holds the old size.
         kept = plan.kept if recipe.cache else None
@@ -57,7 +59,7 @@ def _has_size(transform: Transform) -> bool:
     return getattr(transform, "size", None) is not None
 
 
-def _at(decode: Decode, size: Size) -> Decode:
+def _at(decode: DecodeOptions, size: Size) -> DecodeOptions:
     return replace(
         decode,
         size=size,
@@ -66,14 +68,14 @@ def _at(decode: Decode, size: Size) -> Decode:
     )
 
 
-def _ending_at(stage: Stage, size: Size) -> Stage:
+def _ending_at(augmentation: Augmentation, size: Size) -> Augmentation:
     """The resize joins the last geometry, and so costs no second resample."""
-    chain = list(stage.transforms)
-    moving = [place for place, each in enumerate(chain) if Stage((each,)).warps()]
+    chain = list(augmentation.transforms)
+    moving = [place for place, each in enumerate(chain) if Augmentation((each,)).warps()]
     if not moving:
         chain[:1] = [WithResize((), size, tuple(chain[:1]))]
     elif isinstance(last := chain[moving[-1]], WithResize):
         chain[moving[-1]] = replace(last, size=size)
     else:
         chain[moving[-1]] = WithResize((last,), size, ())
-    return replace(stage, transforms=tuple(chain))
+    return replace(augmentation, transforms=tuple(chain))

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Collection, Generator
 
 from gpupipe.base.lanes import HOST
-from gpupipe.device.augmenter import StageAugmenter
+from gpupipe.device.augmenter import CheckedAugmenter
 from gpupipe.host.cache.promotion import Wants
 from gpupipe.host.conveyor import Conveyor
 from gpupipe.host.datasets import HostDatasets
@@ -28,7 +28,7 @@ class Route:
 
     def __init__(
         self,
-        augmenter: StageAugmenter,
+        augmenter: CheckedAugmenter,
         device: str,
         names: Collection[str] | None = None,
         inspect: Inspect | None = None,

@@ -16,7 +16,7 @@ from gpupipe.base import lanes
 from gpupipe.base.lanes import HOST
 from gpupipe.base.tracing import traced
 from gpupipe.device import arrival, placement
-from gpupipe.device.augmenter import StageAugmenter
+from gpupipe.device.augmenter import CheckedAugmenter
 from gpupipe.device.parcel import Layout, Parcel
 from gpupipe.device.results import Results
 from gpupipe.host.conveyor import Conveyor, Delivery, Span
@@ -38,18 +38,18 @@ class RouteCalls:
         self,
         host: HostDatasets,
         speed: Speed,
-        augmenter: StageAugmenter,
+        augmenter: CheckedAugmenter,
         device: str,
         names: Collection[str] | None,
         inspect: Inspect | None,
     ) -> None:
         plan, spec = host.plan, host.batch_spec(speed)
         self._device, self._inspect = device, inspect
-        self._size, self._views = plan.recipe.batch_size, plan.stage.views
+        self._size, self._views = plan.recipe.batch_size, plan.augmentation.views
         self._rows = self._size * (host.blocks.size if host.blocks else 1)  # of a full element
         self._is_compiled = host.blocks is not None and augmenter.engine_name == "xla"
 
-        spec = spec if names is None else entries_for(names, plan.stage, spec)
+        spec = spec if names is None else entries_for(names, plan.augmentation, spec)
         numbers = {name: each for name, each in spec.items() if each.dtype != tf.string}
         layout = Layout.of(numbers, crosses=device != HOST)
         self._text = sorted(spec.keys() - numbers.keys())

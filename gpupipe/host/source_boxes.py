@@ -40,7 +40,7 @@ class SourceBoxes:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._steps = [step for step in plan.stage.outline() if step.moves or step.mixes]
+        self._steps = [step for step in plan.augmentation.outline() if step.moves or step.mixes]
         for step in self._steps:
             if step.mixes or isinstance(step.transform, Mosaic | RandomIoUCrop):
                 raise ValueError(
@@ -62,7 +62,7 @@ class SourceBoxes:
         if not isinstance(batch, Entries) or "index" not in batch:
             raise TypeError('source_boxes takes the batch as the loader gave it, with its "index".')
         index, boxes = np.asarray(batch["index"]), np.asarray(boxes, np.float32)
-        views, keys = self._plan.stage.views, self._keys(batch)
+        views, keys = self._plan.augmentation.views, self._keys(batch)
         index = index[: len(keys)]
         if boxes.ndim != 3 or (len(boxes), boxes.shape[2]) != (len(index) * views, 4):
             raise ValueError(
@@ -85,14 +85,14 @@ class SourceBoxes:
                 "The geometry is random, so source_boxes needs the very batch that the loader "
                 'gave, or the one from host_dataset, whose "key" decided the draws.'
             )
-        return tf.zeros([len(batch["index"]) // self._plan.stage.views], tf.int64)
+        return tf.zeros([len(batch["index"]) // self._plan.augmentation.views], tf.int64)
 
     def _view(self, index: np.ndarray, keys: tf.Tensor, view: int, boxes: np.ndarray) -> np.ndarray:
-        plan, stage, decode = self._plan, self._plan.stage, self._plan.recipe.decode
+        plan, augmentation, decode = self._plan, self._plan.augmentation, self._plan.recipe.decode
         size = decode.size if decode else tuple(plan.source.payload["image"].shape[:2])
         mapping = Mapping(size, size)
-        draws = Draws(keys if stage.views == 1 else fold(keys, view))
-        for step in base.unfold(stage.transforms, draws):
+        draws = Draws(keys if augmentation.views == 1 else fold(keys, view))
+        for step in base.unfold(augmentation.transforms, draws):
             mapping = mapping.then(step) if step.moves else mapping
         x0, y0, x1, y1 = np.split(boxes, 4, axis=-1)
         x, y = mapping.backward(
@@ -100,7 +100,11 @@ class SourceBoxes:
         )
         points = np.stack([x, y], axis=-1).astype(np.float64)
 
-        tries = crop_tries(decode.crop, keys, stage.views)[view] if decode and decode.crop else None
+        tries = (
+            crop_tries(decode.crop, keys, augmentation.views)[view]
+            if decode and decode.crop
+            else None
+        )
         if decode and decode.patch:
             tries = patch_places(keys, view)[:, 0]
         result = np.zeros_like(boxes)

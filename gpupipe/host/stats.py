@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.warp import white_of
 from gpupipe.host.conveyor import deliveries
 from gpupipe.host.datasets import HostDatasets
@@ -22,7 +22,7 @@ def pixel_stats(recipe: Recipe) -> Stats:
     if recipe.source.endless:
         raise ValueError("stats() reads every sample, so remove the dataset's own .repeat().")
     uncached = replace(recipe, cache=None, cache_side=None, cache_quality=None, cached_maps=0)
-    once = Plan(replace(uncached, stage=Stage())).in_source_order(32).checked()
+    once = Plan(replace(uncached, augmentation=Augmentation())).in_source_order(32).checked()
     host, (speed, _) = HostDatasets(once), settings.resolve(once, once.recipe.options, {})
     count, (origin, sums, squares) = 0, np.zeros((3, 1))
     for batch, _ in deliveries(host, Position(), 1, speed):

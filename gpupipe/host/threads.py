@@ -48,7 +48,7 @@ def decoding_calls(plan: Plan, speed: Speed) -> int:
     assert plan.decode is not None
     pixels = math.prod(plan.decode.size) * plan.crop_views
     if plan.defers_patches:
-        pixels *= plan.recipe.echo * plan.stage.views
+        pixels *= plan.recipe.echo * plan.augmentation.views
     sample = pixels * plan.decode.channels * np.dtype(plan.decode.dtype).itemsize
     room = min(_MOST_QUEUED_BYTES, (speed.ram_budget or math.inf) / 8)
     cores = machine.cores()

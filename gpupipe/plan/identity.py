@@ -16,10 +16,10 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import storage
-from gpupipe.decoding.options import Decode
-from gpupipe.device.pairs import Pair
-from gpupipe.device.stage import Stage
-from gpupipe.device.targets import TargetRules
+from gpupipe.decoding.options import DecodeOptions
+from gpupipe.device.annotations import AnnotationRules
+from gpupipe.device.augmentation import Augmentation
+from gpupipe.device.target import Pair
 from gpupipe.device.warp import Fill
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
@@ -29,15 +29,15 @@ from gpupipe.transforms.base import Transform
 # these words stay. A new field goes at the end, and needs a default, which is left out of the text.
 # Transforms need no entry: their names and fields are public, and so are fixed already.
 SPELLINGS: dict[type, tuple[str, str]] = {
-    Decode: (
+    DecodeOptions: (
         "Decode",
         "size channels dtype fit antialias max_value on_error max_pixels mask_values annotated"
         " target_scale has_target shorter interpolation",
     ),
-    Stage: ("Stage", "transforms fill rules views classes window_size pair"),
+    Augmentation: ("Stage", "transforms fill rules views classes window_size pair"),
     Pair: ("Pair", "scale from_files"),
     Fill: ("Fill", "mode value mask_value"),
-    TargetRules: ("TargetRules", "min_box_visibility keypoint_pairs instances"),
+    AnnotationRules: ("TargetRules", "min_box_visibility keypoint_pairs instances"),
 }
 
 
@@ -47,7 +47,7 @@ def describe(value: Any, in_detail: bool = False) -> str:
     `in_detail` also looks inside dicts, sets, partials and transforms that aren't dataclasses.
     """
     each = functools.partial(describe, in_detail=in_detail)
-    if isinstance(value, Decode) and value.annotated is None:
+    if isinstance(value, DecodeOptions) and value.annotated is None:
         value = dataclasses.replace(value, annotated="stored")  # the default's first spelling
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = dataclasses.fields(value)
@@ -93,7 +93,7 @@ def meaning(recipe: Recipe, in_detail: bool = False) -> dict[str, str]:
         "filter": recipe.source.filters,
         "map": recipe.maps,
         "batch": (recipe.batch_size or None, recipe.remainder),
-        "augment": recipe.stage,
+        "augment": recipe.augmentation,
     }
     # What later releases added is spelled out only where it is used.
     if recipe.echo > 1:
@@ -139,7 +139,11 @@ def of_profile(recipe: Recipe, bare: bool) -> str:
 
 def of_cache(plan: Plan) -> str:
     recipe = plan.recipe
-    framing: tuple[Any, ...] = (plan.first_decode, plan.stage.rules, plan.stage.fill.mask_value)
+    framing: tuple[Any, ...] = (
+        plan.first_decode,
+        plan.augmentation.rules,
+        plan.augmentation.fill.mask_value,
+    )
     if plan.defers_crop or recipe.cache_quality or recipe.cached_maps:
         framing += (plan.defers_crop, recipe.cache_quality, recipe.maps[: recipe.cached_maps])
     if recipe.cached_maps:  # their results hold the columns too

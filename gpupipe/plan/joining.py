@@ -11,7 +11,7 @@ from gpupipe.plan.recipe import Recipe
 from gpupipe.sources.concat import joined_source
 
 _CARRIED = ("source", "label_mode", "rows", "selections")
-_CALLS = {"maps": "map", "batch_size": "batch", "stage": "augment", "vectors": "vector"}
+_CALLS = {"maps": "map", "batch_size": "batch", "augmentation": "augment", "vectors": "vector"}
 
 
 def joined_recipe(recipes: Sequence[Recipe]) -> Recipe:

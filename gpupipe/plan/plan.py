@@ -12,14 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base.bridge import without
-from gpupipe.decoding.options import WHOLE, Decode
+from gpupipe.decoding.options import WHOLE, DecodeOptions
 from gpupipe.decoding.patches import Patch
-from gpupipe.device.pairs import Pair
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.store import DeviceStore
+from gpupipe.device.target import Pair
 from gpupipe.plan.caches import FilledCache, KeptSamples
 from gpupipe.plan.recipe import Recipe
-from gpupipe.sources.pairs import pair_of
+from gpupipe.sources.bands import pair_of
 from gpupipe.sources.reading import Reader, Sample
 from gpupipe.sources.selection import balance_groups
 from gpupipe.sources.source import Labels, Source
@@ -82,27 +82,27 @@ class Plan:
         return self.cache.store if self.cache else None
 
     @functools.cached_property
-    def stage(self) -> Stage:
+    def augmentation(self) -> Augmentation:
         """The recipe's device stage, told what the source knows of classes and keypoints."""
-        stage, objects = self.recipe.stage, self.source.objects
+        augmentation, objects = self.recipe.augmentation, self.source.objects
         if self.labels is not None and self.labels.classes:
-            stage = replace(stage, classes=len(self.labels.classes))
-        if objects is not None and not stage.rules.keypoint_pairs:
-            rules = replace(stage.rules, keypoint_pairs=objects.keypoint_pairs)
-            stage = replace(stage, rules=rules)
+            augmentation = replace(augmentation, classes=len(self.labels.classes))
+        if objects is not None and not augmentation.rules.keypoint_pairs:
+            rules = replace(augmentation.rules, keypoint_pairs=objects.keypoint_pairs)
+            augmentation = replace(augmentation, rules=rules)
         if objects is not None and objects.masks and objects.masks.instances:
-            stage = replace(stage, rules=replace(stage.rules, instances=True))
+            augmentation = replace(augmentation, rules=replace(augmentation.rules, instances=True))
         if self.defers_crop and not self.late_maps and self.recipe.decode:
-            stage = replace(stage, window_size=self.recipe.decode.size)
-        return replace(stage, pair=self.pair)
+            augmentation = replace(augmentation, window_size=self.recipe.decode.size)
+        return replace(augmentation, pair=self.pair)
 
     @property
-    def decode(self) -> Decode | None:
+    def decode(self) -> DecodeOptions | None:
         """How each epoch decodes. None if there is nothing to decode, or a cache has done it."""
         return self.first_decode if self.cache is None else None
 
     @property
-    def first_decode(self) -> Decode | None:
+    def first_decode(self) -> DecodeOptions | None:
         decode, whole = self.recipe.decode, self.recipe.whole_size
         if decode and self.pair:
             decode = replace(decode, has_target=True)
@@ -127,7 +127,11 @@ class Plan:
         if recipe.decode is None or recipe.decode.patch is None:
             return False
         is_anywhere = recipe.decode.patch == Patch(0, recipe.decode.patch.background)
-        return not is_anywhere or recipe.cache is not None or recipe.echo * recipe.stage.views > 1
+        return (
+            not is_anywhere
+            or recipe.cache is not None
+            or recipe.echo * recipe.augmentation.views > 1
+        )
 
     @functools.cached_property
     def pair(self) -> Pair | None:
@@ -157,7 +161,7 @@ class Plan:
     @property
     def is_random(self) -> bool:
         """Whether a sample's pixels depend on draws."""
-        return self.draws_window or not all(step.is_fixed for step in self.stage.outline())
+        return self.draws_window or not all(step.is_fixed for step in self.augmentation.outline())
 
     @property
     def draws_window(self) -> bool:
@@ -171,7 +175,7 @@ class Plan:
     @property
     def crop_views(self) -> int:
         """How many crops the decoder cuts from each sample."""
-        return self.stage.views if self.decode and self.decode.crop else 1
+        return self.augmentation.views if self.decode and self.decode.crop else 1
 
     @property
     def classes(self) -> list[str] | None:
@@ -270,7 +274,7 @@ class Plan:
             raise ValueError(
                 f"labels({recipe.label_mode!r}) was asked for, but the source has none."
             )
-        if self.labels is not None and self.labels.mode == "float" and self.stage.mixes():
+        if self.labels is not None and self.labels.mode == "float" and self.augmentation.mixes():
             raise ValueError(
                 'MixUp and CutMix need classes, but these labels are "float". If they are '
                 'classes, say .labels("one_hot") or .labels("multi_hot").'

@@ -13,10 +13,10 @@ import tensorflow as tf
 
 from gpupipe.base import lanes
 from gpupipe.decoding.libraries import fallback
-from gpupipe.decoding.options import Decode
+from gpupipe.decoding.options import DecodeOptions
 from gpupipe.errors import DataError
 from gpupipe.plan.plan import Plan
-from gpupipe.sources.pairs import bands_among
+from gpupipe.sources.bands import bands_among
 from gpupipe.sources.reading import Fetch
 
 _COUNT = 16
@@ -63,7 +63,7 @@ def mask_type(plan: Plan) -> tf.DType:
     return tf.as_dtype(np.result_type(*types))
 
 
-def target_decode(plan: Plan) -> Decode | None:
+def target_decode(plan: Plan) -> DecodeOptions | None:
     """How a pair's target files are decoded: as their images, unless they are of another kind."""
     decode = plan.decode
     if decode is None or plan.pair is None or not plan.pair.from_files:

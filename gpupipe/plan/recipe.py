@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpupipe.base.arguments import Size
-from gpupipe.decoding.options import Decode
-from gpupipe.device.stage import Stage
+from gpupipe.decoding.options import DecodeOptions
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.sources.reading import Sample
 from gpupipe.sources.source import LabelMode, Labels, Source
 
@@ -27,7 +27,7 @@ class Recipe:
     balance: bool = False
     repeat: bool = False
     shard: tuple[int, int] = (0, 1)
-    decode: Decode | None = None
+    decode: DecodeOptions | None = None
     maps: tuple[Callable[[Sample], Any], ...] = ()
     cached_maps: int = 0  # how many of the first `maps` run before the cache
     cache: str | None = None  # "memory", "device", "auto" or a folder
@@ -36,7 +36,7 @@ class Recipe:
     echo: int = 1
     batch_size: int = 0  # 0 until `batch` is called
     remainder: str = "keep"
-    stage: Stage = Stage()  # noqa: RUF009 (frozen)
+    augmentation: Augmentation = Augmentation()  # noqa: RUF009 (frozen)
     options: Mapping[str, Any] = field(default_factory=dict)
     vectors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # each one's columns
 

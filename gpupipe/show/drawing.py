@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from gpupipe.device.pairs import has_pair
-from gpupipe.device.stage import Stage
-from gpupipe.device.targets import TARGETS
+from gpupipe.device.annotations import ANNOTATIONS
+from gpupipe.device.augmentation import Augmentation
+from gpupipe.device.target import has_pair
 from gpupipe.errors import printable
 from gpupipe.transforms.base import Transform
 from gpupipe.transforms.output import Lambda, Rescale, scale_and_offset
@@ -36,7 +36,7 @@ def draw_preview(
     originals: Arrays,
     augmented: Sequence[Arrays],
     *,
-    stage: Stage,
+    augmentation: Augmentation,
     classes: Names,
     box_classes: Names,
     files: Sequence[str] = (),
@@ -46,17 +46,19 @@ def draw_preview(
     if count == 0:
         raise ValueError("There are no samples to preview.")
     if originals["image"].ndim == 5:  # each view has its own crop; show only the first
-        firsts = {name: originals[name][:, 0] for name in ("image", *TARGETS) if name in originals}
+        firsts = {
+            name: originals[name][:, 0] for name in ("image", *ANNOTATIONS) if name in originals
+        }
         originals = {**originals, **firsts}
     columns, titles = [originals], ["original"]
     for number, batch in enumerate(augmented):
-        plain = {**batch, "image": _undo_rescaling(batch["image"], stage)}
+        plain = {**batch, "image": _undo_rescaling(batch["image"], augmentation)}
         for view, start in enumerate(range(0, len(plain["image"]), count)):
             rows = slice(start, start + count)
             columns.append(_rows(plain, rows))
-            titles.append(f"augmented {number * stage.views + view + 1}")
-            if has_pair(batch, stage.pair):
-                columns.append({"image": _as_pictures(batch["target"][rows], stage)})
+            titles.append(f"augmented {number * augmentation.views + view + 1}")
+            if has_pair(batch, augmentation.pair):
+                columns.append({"image": _as_pictures(batch["target"][rows], augmentation)})
                 titles.append("its target")
 
     # All pictures share one scale, so that their sizes can be compared.
@@ -74,7 +76,7 @@ def draw_preview(
         _write(pen, (left, _GAP), titles[place], width)
         for row in range(count):
             sample, top = _rows(column, row), _GAP + _LINE + row * down
-            picture = _picture(sample, scale, stage.fill.mask_value, box_classes, untagged)
+            picture = _picture(sample, scale, augmentation.fill.mask_value, box_classes, untagged)
             sheet.paste(picture, (left, top))
             words = [f"#{sample['index']}"] if place == 0 and "index" in sample else []
             words += [_label_text(sample["label"], classes)] if "label" in sample else []
@@ -97,7 +99,7 @@ def _with_legend(sheet: Image.Image, labels: list[int], names: Names) -> Image.I
 
 
 def _rows(batch: Arrays, rows: int | slice) -> Arrays:
-    shown = ("image", "index", "label", *TARGETS)
+    shown = ("image", "index", "label", *ANNOTATIONS)
     return {name: np.asarray(batch[name][rows]) for name in shown if name in batch}
 
 
@@ -106,9 +108,9 @@ def _scale_for(longest: int) -> float:
     return min(_LONGEST / longest, -(-_SHORTEST // longest))
 
 
-def _undo_rescaling(image: np.ndarray, stage: Stage) -> np.ndarray:
+def _undo_rescaling(image: np.ndarray, augmentation: Augmentation) -> np.ndarray:
     image = np.asarray(image).astype(np.float32)
-    for step in reversed(stage.outline()):
+    for step in reversed(augmentation.outline()):
         if isinstance(step.transform, Rescale):
             # A later transform may have changed the number of channels.
             scale, offset = (
@@ -116,12 +118,16 @@ def _undo_rescaling(image: np.ndarray, stage: Stage) -> np.ndarray:
                 for part in scale_and_offset(step.transform)
             )
             image = (image - offset) / scale
-    return _stretched(image) if any(_has_own_range(s.transform) for s in stage.outline()) else image
+    return (
+        _stretched(image)
+        if any(_has_own_range(s.transform) for s in augmentation.outline())
+        else image
+    )
 
 
-def _as_pictures(targets: np.ndarray, stage: Stage) -> np.ndarray:
+def _as_pictures(targets: np.ndarray, augmentation: Augmentation) -> np.ndarray:
     """As large as their images."""
-    step = stage.pair.scale if stage.pair else 1
+    step = augmentation.pair.scale if augmentation.pair else 1
     planes = targets[:, step // 2 :: step, step // 2 :: step]
     planes = planes if planes.ndim == 4 else planes[..., None]
     return _stretched(planes / np.iinfo(planes.dtype).max if planes.dtype.kind == "u" else planes)

@@ -25,7 +25,7 @@ def explain(built: Built) -> str:
 
 
 def _rows(built: Built) -> Iterator[Row]:
-    plan, stage, setting = built.plan, built.plan.stage, functools.partial(_setting, built)
+    plan, stage, setting = built.plan, built.plan.augmentation, functools.partial(_setting, built)
     device = built.device.removeprefix("/device:")
     yield "source", "", f"{plan.source.kind} {plan.source.location}"
     yield "", "", _contents(plan)

@@ -22,8 +22,8 @@ from gpupipe.errors import DataError, warn
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
 from gpupipe.sources import listing
+from gpupipe.sources.bands import bands_among, pair_of
 from gpupipe.sources.class_lists import ClassLists
-from gpupipe.sources.pairs import bands_among, pair_of
 from gpupipe.sources.reading import Fetch, not_finite
 
 _REMOTE_THREADS = 32

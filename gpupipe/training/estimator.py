@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from gpupipe.base.lanes import plain_shapes
-from gpupipe.device.augmenter import StageAugmenter
+from gpupipe.device.augmenter import CheckedAugmenter
 from gpupipe.host.built import Built
 from gpupipe.loader import Loader
 from gpupipe.pipeline import Pipeline, recipe_of
@@ -81,20 +81,20 @@ def wrap_model_fn(
 
 @plain_shapes()
 def _augment_foreign(recipe: Recipe, batch: Batch, mode: str) -> Batch:
-    stage, seed = Plan(recipe).stage, None
+    augmentation, seed = Plan(recipe).augmentation, None
     if mode != TRAIN:
-        stage = replace(stage, transforms=fixed_part(stage))
+        augmentation = replace(augmentation, transforms=fixed_part(augmentation))
     elif "key" not in batch:
         replica = tf.distribute.get_replica_context()
         seed = tf.compat.v1.train.get_global_step() * replica.num_replicas_in_sync
         seed += tf.cast(replica.replica_id_in_sync_group, tf.int64)
     # An exported model may be served by a runtime that has no XLA.
     engine = recipe.options.get("engine", "auto") if mode == TRAIN else "graph"
-    return StageAugmenter(stage, engine, recipe.options.get("device"))(batch, seed)
+    return CheckedAugmenter(augmentation, engine, recipe.options.get("device"))(batch, seed)
 
 
 def _require_same_transforms(wrapped: Recipe, fed: Recipe) -> None:
-    ours, theirs = (describe(each.stage, in_detail=True) for each in (wrapped, fed))
+    ours, theirs = (describe(each.augmentation, in_detail=True) for each in (wrapped, fed))
     if ours != theirs:
         raise ValueError(
             f"wrap_model_fn's pipeline augments with {ours}, but the one in "

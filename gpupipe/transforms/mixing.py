@@ -15,7 +15,7 @@ from gpupipe.base.arguments import number
 from gpupipe.base.draws import Draws
 from gpupipe.transforms.base import Batch, BatchTransform, Step, per_sample
 from gpupipe.transforms.filters import in_rectangle
-from gpupipe.transforms.pairs import holds_classes, in_type
+from gpupipe.transforms.keep_target import holds_classes, in_type
 
 
 def symmetric_beta(draws: Draws, alpha: float) -> tf.Tensor:

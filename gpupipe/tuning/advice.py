@@ -133,7 +133,7 @@ def try_remedy(rig: Rig, remedy: Remedy, speed: Speed, seconds: float) -> float 
 
 def costliest_transform(rig: Rig, seconds: float) -> Advice | None:
     """Times each transform alone. Those that only change the range cost next to nothing."""
-    chain, rates = rig.plan.stage.transforms, {}
+    chain, rates = rig.plan.augmentation.transforms, {}
     for transform in [each for each in chain if not isinstance(each, Rescale | Cast)] or chain:
         with contextlib.suppress(ValueError):  # it needs what an earlier one did
             rates[describe(transform)] = chain_timer(rig, [transform])(seconds)

@@ -14,7 +14,7 @@ from gpupipe.plan.settings import AUTOTUNE
 from gpupipe.tuning.advice import DOING, WORTH_DOING, Advice
 from gpupipe.tuning.buffers import BufferStudy
 
-Table = list[list[str]]  # the first row is the heading
+Grid = list[list[str]]  # the first row is the heading
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ def outcome(result: TuneResult) -> str:
     return f"Saved to {result.profile}" if result.profile else "Nothing was saved."
 
 
-def buffer_table(study: BufferStudy) -> Table:
+def buffer_table(study: BufferStudy) -> Grid:
     rows = [["Shuffle buffer", "Stall an epoch", "Memory", "Mixing", ""]]
     for buffer in study.buffers:
         chosen = buffer.size == study.chosen.size and not study.exact_is_used
@@ -212,7 +212,7 @@ def buffer_table(study: BufferStudy) -> Table:
     return rows
 
 
-def trial_table(result: TuneResult) -> Table:
+def trial_table(result: TuneResult) -> Grid:
     trials = details_of(result).trials
     rows = [["Change from the defaults", "Images a second", "Runs", "Memory", ""]]
     for trial in trials:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import tensorflow as tf
 
 from gpupipe.device import placement
-from gpupipe.device.augmenter import StageAugmenter
+from gpupipe.device.augmenter import CheckedAugmenter
 from gpupipe.host.built import Built, tried_augmenter
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.route import Route
@@ -41,7 +41,10 @@ class Rig:
         with running(self.host(speed), self.timed(speed), self.limits, route) as batches:
             # An echo's batches come in bursts, so only whole windows show its rate.
             group = 1 if self.plan.recipe.echo == 1 else self.plan.recipe.echo * ECHO_WINDOW
-            rate = steady_rate(consumed(batches, self.step), seconds, group) / self.plan.stage.views
+            rate = (
+                steady_rate(consumed(batches, self.step), seconds, group)
+                / self.plan.augmentation.views
+            )
         self._first_rate = self._first_rate or rate
         return rate
 
@@ -101,7 +104,7 @@ class Rig:
     def is_compiled(self, speed: Speed) -> bool:
         return self._device_stage(speed) in self._routes
 
-    def augmenter(self, speed: Speed) -> StageAugmenter:
+    def augmenter(self, speed: Speed) -> CheckedAugmenter:
         key = self._device_stage(speed)
         if key not in self._augmenters:
             build = functools.partial(tried_augmenter, self.plan, self.built.batch_spec, speed)

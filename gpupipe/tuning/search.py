@@ -29,7 +29,7 @@ class Unusable(Exception):
 
 
 @dataclass(eq=False)
-class Trial:
+class Contender:
     speed: Speed
     cost: Cost
     varies: tuple[str, Speed] | None = None  # the setting that it changes, and from which others
@@ -56,12 +56,12 @@ class Search:
         time_left: Callable[[], float],
     ) -> None:
         self._measure, self._cost, self._time_left = measure, cost, time_left
-        self._trials: dict[Speed, Trial] = {}
+        self._trials: dict[Speed, Contender] = {}
         self._leader = self.baseline = self._trial(baseline)
-        self._finalists: list[Trial] = []
+        self._finalists: list[Contender] = []
 
     @property
-    def trials(self) -> list[Trial]:
+    def trials(self) -> list[Contender]:
         return [trial for trial in self._trials.values() if trial.rates or trial.failure]
 
     @property
@@ -72,7 +72,7 @@ class Search:
         freedom = sum(len(rates) - 1 for rates, _ in repeated)
         return math.sqrt((squares + _ASSUMED_NOISE**2) / (freedom + 1))
 
-    def best(self) -> Trial | None:
+    def best(self) -> Contender | None:
         """The baseline, unless something surely beats it. Then the cheapest of those that tie."""
         field = [t for t in self._finalists or self.trials if t.usable]
         if self.baseline.usable:
@@ -100,7 +100,7 @@ class Search:
             self._explore(axes, reserve)
             self._final()
 
-    def repeat(self, trial: Trial) -> None:
+    def repeat(self, trial: Contender) -> None:
         if trial.failure is None:
             try:
                 trial.rates.append(self._measure(trial.speed))
@@ -112,11 +112,11 @@ class Search:
         self._leader = self._trial(speed)
         self.repeat(self._leader)
 
-    def _trial(self, speed: Speed, varies: tuple[str, Speed] | None = None) -> Trial:
-        return self._trials.setdefault(speed, Trial(speed, self._cost(speed), varies))
+    def _trial(self, speed: Speed, varies: tuple[str, Speed] | None = None) -> Contender:
+        return self._trials.setdefault(speed, Contender(speed, self._cost(speed), varies))
 
     def _explore(self, axes: Axes, reserve: float) -> None:
-        waiting, paid_off, former = list(axes), list[str](), set[Trial]()
+        waiting, paid_off, former = list(axes), list[str](), set[Contender]()
         while waiting:
             tried = self._sweep(name := waiting.pop(0), axes[name], reserve)
             tried = [
@@ -130,7 +130,7 @@ class Search:
                 waiting = [other for other in again if other != name]
                 paid_off.append(name)
 
-    def _roomiest(self, winner: Trial, tried: list[Trial]) -> Trial:
+    def _roomiest(self, winner: Contender, tried: list[Contender]) -> Contender:
         """Of values that tie, the most generous, so that it can't limit the next setting tried."""
         if not self._leader.usable:
             return winner
@@ -138,9 +138,9 @@ class Search:
         level = (trial for trial in clear if not self._beats(winner, trial, _LIKELY))
         return max([winner, *level], key=lambda trial: trial.cost)
 
-    def _sweep(self, name: str, values: Sequence[Any], reserve: float) -> list[Trial]:
+    def _sweep(self, name: str, values: Sequence[Any], reserve: float) -> list[Contender]:
         leader = self._leader
-        tried: list[Trial] = []
+        tried: list[Contender] = []
         for value in values:
             trial = self._trial(replace(leader.speed, **{name: value}), (name, leader.speed))
             if trial is leader or self._is_hopeless(name, value, tried):
@@ -151,7 +151,7 @@ class Search:
             tried.append(trial)
         return [trial for trial in tried if trial.usable]
 
-    def _is_hopeless(self, name: str, value: Any, tried: list[Trial]) -> bool:
+    def _is_hopeless(self, name: str, value: Any, tried: list[Contender]) -> bool:
         """Whether `value` lies beyond a count that is known to be too small or too large."""
         counts = {
             count: trial
@@ -166,7 +166,7 @@ class Search:
             for count, trial in counts.items()
         )
 
-    def _displaces(self, rival: Trial) -> bool:
+    def _displaces(self, rival: Contender) -> bool:
         leader = self._leader
         if not leader.usable or self._beats(rival, leader, 2 * _SURE):
             return True
@@ -191,7 +191,7 @@ class Search:
                 self.repeat(trial)
             racing = racing[::-1]  # so that a drift in the machine's speed favours nobody
 
-    def _survivors(self, racing: list[Trial]) -> list[Trial]:
+    def _survivors(self, racing: list[Contender]) -> list[Contender]:
         racing = [trial for trial in racing if trial.usable]
         return [
             t
@@ -202,18 +202,18 @@ class Search:
             )
         ]
 
-    def _lead(self, one: Trial, other: Trial) -> tuple[float, float]:
+    def _lead(self, one: Contender, other: Contender) -> tuple[float, float]:
         """The log of their ratio and its standard error, from the runs nearest in time."""
         runs = min(len(one.rates), len(other.rates))
         runs -= runs > 2  # the first run is what got a candidate noticed, so it tends to flatter
         means = [statistics.geometric_mean(trial.rates[-runs:]) for trial in (one, other)]
         return math.log(means[0] / means[1]), self.noise * math.sqrt(2 / runs)
 
-    def _beats(self, one: Trial, other: Trial, errors: float) -> bool:
+    def _beats(self, one: Contender, other: Contender, errors: float) -> bool:
         lead, error = self._lead(one, other)
         return lead > max(errors * error, _LEAST_GAIN)
 
-    def _ties(self, one: Trial, fastest: Trial) -> bool:
+    def _ties(self, one: Contender, fastest: Contender) -> bool:
         _, error = self._lead(fastest, one)
         return math.log(fastest.rate / one.rate) <= min(max(error, _LEAST_GAIN), _WIDEST_TIE)
 

@@ -160,7 +160,7 @@ class StageTimer:
     def _device_rate(self, stage: str, speed: Speed, seconds: float) -> float:
         rig = self._rig
         rig.route(speed)  # which compiles
-        batch, views = rig.host_batch, rig.plan.stage.views
+        batch, views = rig.host_batch, rig.plan.augmentation.views
         device, gpu = placement.find_device(speed.device), placement.find_device(None)
         if stage == "model":
             batches = consumed(itertools.repeat(rig.augmented(speed, batch)), rig.step)

@@ -22,7 +22,7 @@ from gpupipe.tuning import advice, buffers, space
 from gpupipe.tuning.result import Details, Measured, TuneResult
 from gpupipe.tuning.rig import Rig
 from gpupipe.tuning.running import Limits, OutOfTime
-from gpupipe.tuning.search import Search, Trial, Unusable
+from gpupipe.tuning.search import Contender, Search, Unusable
 from gpupipe.tuning.stages import SETTINGS_OF, StageTimer, device_name, slowest
 
 Progress = Callable[[float, str], None]
@@ -198,7 +198,7 @@ class Tuner:
         """About what trying one takes: a build that finds some of its graphs traced, and a run."""
         return 0.7 * self._build_seconds + 1 + 2 * self._window
 
-    def _remedies(self, best: Trial) -> list[advice.Remedy]:
+    def _remedies(self, best: Contender) -> list[advice.Remedy]:
         if best.speed.cache:
             return []
         return advice.remedies(self._rig, self._stages, best.rate, self._room(by_profile=False))
@@ -207,7 +207,9 @@ class Tuner:
         best = self._search.best()
         count = len(self._remedies(best)) + ("model" in self._stages) if best else 0
         if slowest(self._stages) in ("augment", "model"):
-            count = len(self._plan.stage.transforms) // 2 * (slowest(self._stages) == "augment")
+            count = (
+                len(self._plan.augmentation.transforms) // 2 * (slowest(self._stages) == "augment")
+            )
         return self._longest_timing + min(1.2 * count * self._remedy_seconds(), 0.7 * self._budget)
 
     def _diagnose(self) -> None:
@@ -225,7 +227,7 @@ class Tuner:
         for remedy in list(self._gains):
             self._try(remedy, best, best.rate)
 
-    def _try(self, remedy: advice.Remedy, best: Trial, before: float) -> None:
+    def _try(self, remedy: advice.Remedy, best: Contender, before: float) -> None:
         if self._rig.limits.left() < 0.8 * self._remedy_seconds():
             return
         self._tell(f"Trying {remedy.line or 'a remedy'}")
@@ -290,7 +292,7 @@ class Tuner:
             speed = replace(speed, shuffle_buffer=self._buffer)
         return {name: getattr(speed, name) for name in settings.TUNABLE}
 
-    def _measured(self, trial: Trial) -> Measured:
+    def _measured(self, trial: Contender) -> Measured:
         speeds = [each.speed for each in self._search.trials]
         name, origin = trial.varies or (None, None)
         return Measured(

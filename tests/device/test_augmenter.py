@@ -10,8 +10,8 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import gpupipe as gp
-from gpupipe.device.augmenter import ROW, StageAugmenter
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
+from gpupipe.device.augmenter import ROW, CheckedAugmenter
 from gpupipe.device.store import DeviceStore
 from tests.device.batches import ENGINES, augment, noise
 
@@ -174,7 +174,7 @@ def test_a_store_gives_back_every_bit(device, compiled):
 
 def test_row_numbers_stand_for_the_stored_samples(expected):
     store = DeviceStore(with_targets(5), "/device:CPU:0")
-    augmenter = StageAugmenter(Stage(CHAIN), "graph", None, store=store)
+    augmenter = CheckedAugmenter(Augmentation(CHAIN), "graph", None, store=store)
     rows = tf.constant([4, 0], tf.int64)
     result = augmenter({ROW: rows, "index": rows}, seed=3)
     del result["index"]

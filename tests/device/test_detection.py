@@ -8,8 +8,8 @@ import tensorflow as tf
 from PIL import Image
 
 import gpupipe as gp
-from gpupipe.device.stage import Stage
-from gpupipe.device.targets import TargetRules
+from gpupipe.device.annotations import AnnotationRules
+from gpupipe.device.augmentation import Augmentation
 from tests.device.batches import noise
 from tests.device.gpu_kernels import gpu_problems
 from tests.transforms.running import keys, run
@@ -40,7 +40,7 @@ def painted(seed=0, count=COUNT):
 
 def stage_of(transforms, **settings):
     return dataclasses.replace(
-        Stage.checked(transforms, **settings), rules=TargetRules(instances=True)
+        Augmentation.checked(transforms, **settings), rules=AnnotationRules(instances=True)
     )
 
 

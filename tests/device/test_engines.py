@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 
 import gpupipe as gp
-from gpupipe.device.augmenter import StageAugmenter
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
+from gpupipe.device.augmenter import CheckedAugmenter
 from tests.device.batches import augment, noise
 
 IMAGES = noise(8, 23, 29)
@@ -87,8 +87,10 @@ class CountsTraces(gp.ColorTransform):
 @pytest.mark.parametrize("mixing", [[], [gp.MixUp()]])
 def test_stray_batch_sizes_share_two_compiled_shapes(mixing):
     counter = CountsTraces()
-    stage = Stage((gp.FlipUpDown(), counter), views=2)
-    limited = StageAugmenter(Stage((*stage.transforms, *mixing), views=2), "graph", None, 8)
+    stage = Augmentation((gp.FlipUpDown(), counter), views=2)
+    limited = CheckedAugmenter(
+        Augmentation((*stage.transforms, *mixing), views=2), "graph", None, 8
+    )
     batches = [
         {"image": IMAGES[:n], "label": np.eye(8, dtype="f4")[:n]} for n in (0, 5, 8, 3, 5, 1)
     ]

@@ -10,7 +10,7 @@ import gpupipe as gp
 from gpupipe.base import lanes
 from gpupipe.base.draws import Draws, Pool, fold
 from gpupipe.device import engines, polynomials
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.transforms import crops, fusion, tone
 from tests.device.gpu_kernels import gpu_problems
 from tests.transforms.running import pictures
@@ -74,16 +74,16 @@ CHAINS = {
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_gives_the_same_pixels(name):
-    stage = Stage.checked(CHAINS[name])
+    stage = Augmentation.checked(CHAINS[name])
     specs = {k: tf.TensorSpec([None, *v.shape[1:]], v.dtype) for k, v in BATCH.items()}
-    for_gpu = engines.compile_stage(stage, "graph", cpu=False).get_concrete_function(specs)
+    for_gpu = engines.compile_augmentation(stage, "graph", cpu=False).get_concrete_function(specs)
     expected = stage.run(BATCH, fused=False, cpu=True)["image"]
     np.testing.assert_allclose(for_gpu(BATCH)["image"], expected, atol=2e-5 * (name != "exact"))
     assert gpu_problems(for_gpu) == []
 
 
 def test_int32_targets_keep_their_type_and_sign():
-    stage = Stage.checked([gp.Rotate(40)], mask_fill=-1, views=2)
+    stage = Augmentation.checked([gp.Rotate(40)], mask_fill=-1, views=2)
     batch = BATCH | {"mask": tf.cast(BATCH["image"][..., 0], tf.int32) - 99}
     widened = engines._with_int32_widened(stage, lambda it: stage.run(it, False), batch)["mask"]
     assert widened.dtype == tf.int32

@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import gpupipe as gp
-from gpupipe.device.engines import compile_stage
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
+from gpupipe.device.engines import compile_augmentation
 from gpupipe.device.store import DeviceStore
 from tests.device.gpu_kernels import gpu_problems
 
@@ -87,7 +87,7 @@ SMOOTH = (
 def stage_problems(transforms, count=None, image="uint8", targets=None, **options):
     specs = {"image": ([9, 11, 3], image), "key": ([], "int64"), **(targets or {})}
     batch = {name: tf.TensorSpec([count, *shape], dtype) for name, (shape, dtype) in specs.items()}
-    run = compile_stage(Stage.checked(transforms, **options), "graph")
+    run = compile_augmentation(Augmentation.checked(transforms, **options), "graph")
     return gpu_problems(run.get_concrete_function(batch))
 
 

@@ -9,13 +9,13 @@ from tests.pictures import encode, exif, joined, photo, stored_as, write
 CROP = gp.RandomResizedCrop(scale=(0.3, 1))
 IMAGES = np.stack([photo(48, 48, n, blur=6) for n in range(6)])
 MASKS = (np.indices((48, 48)).sum(axis=0) // 24 + np.zeros((6, 1, 1), int)).astype(np.uint8)
-TARGETS = {
+ANNOTATIONS = {
     "mask": MASKS,
     "boxes": np.tile(np.float32([[4, 6, 30, 40], [40, 2, 47, 9]]), (6, 1, 1)),
     "box_labels": np.tile([1, 2], (6, 1)),
     "keypoints": np.tile(np.float32([[10, 12, 1], [40, 30, 1]]), (6, 1, 1)),
 }
-ARRAYS = gp.from_arrays(IMAGES, **TARGETS).shuffle().decode((24, 32), fit=CROP)
+ARRAYS = gp.from_arrays(IMAGES, **ANNOTATIONS).shuffle().decode((24, 32), fit=CROP)
 
 
 def assert_alike(cached, plain):

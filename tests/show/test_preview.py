@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 import gpupipe as gp
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.show.drawing import draw_preview
 from gpupipe.transforms.base import Transform
 from tests import numbered
@@ -24,8 +24,10 @@ def grey(count=1, height=16, width=16, **entries):
 
 
 def draw(originals, augmented=(), transforms=(), classes=None, box_classes=None, **options):
-    stage = Stage.checked(transforms, **options)
-    return draw_preview(originals, augmented, stage=stage, classes=classes, box_classes=box_classes)
+    stage = Augmentation.checked(transforms, **options)
+    return draw_preview(
+        originals, augmented, augmentation=stage, classes=classes, box_classes=box_classes
+    )
 
 
 def cell(sheet, row=0, column=0):

@@ -219,7 +219,7 @@ def test_a_trial_sees_where_its_ops_ran(name):
 
 
 def test_a_trial_catches_a_stray_op_and_a_wrong_result(monkeypatch):
-    def compile_stage(stage, engine):
+    def compile_augmentation(stage, engine):
         def work(batch):
             image = tf.cast(batch["image"], tf.float32)
             with tf.device("CPU:2"):
@@ -227,7 +227,7 @@ def test_a_trial_catches_a_stray_op_and_a_wrong_result(monkeypatch):
 
         return work
 
-    monkeypatch.setattr(doctor_probe, "compile_stage", compile_stage)
+    monkeypatch.setattr(doctor_probe, "compile_augmentation", compile_augmentation)
     trial = doctor_probe.run_trial("xla", "/device:CPU:1")
     assert "CPU:2" in trial.ops and trial.difference == pytest.approx(1)
 

@@ -52,7 +52,7 @@ def test_a_model_with_it_trains_saves_and_loads(jit, tmp_path):
     with pytest.raises((ValueError, TypeError), match="uses 'Dim'"):
         keras.models.load_model(tmp_path / "model.keras")
     loaded = keras.models.load_model(tmp_path / "model.keras", custom_objects={"Dim": Dim})
-    assert loaded.layers[0]._stage == layer._stage
+    assert loaded.layers[0]._augmentation == layer._augmentation
     assert_allclose(loaded(PIXELS), model(PIXELS))
 
 
@@ -69,7 +69,7 @@ def test_every_kind_of_argument_survives_json():
         gp.RandomResizedCrop(SIDE), choice, gp.RandAugment(), gp.Cast("float16"), fill_value=0.5
     )
     config = json.loads(json.dumps(layer.get_config()))
-    assert gp.AugmentLayer.from_config(config)._stage == layer._stage
+    assert gp.AugmentLayer.from_config(config)._augmentation == layer._augmentation
     with pytest.raises(ValueError, match="version 2"):
         gp.AugmentLayer.from_config(config | {"version": 2})
     with pytest.raises(ValueError, match="not a transform"):

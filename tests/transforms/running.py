@@ -7,7 +7,7 @@ import tensorflow as tf
 from scipy import ndimage
 
 from gpupipe.base.draws import fold
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
 
 
 def pictures(count=4, height=37, width=41, channels=3):
@@ -29,7 +29,7 @@ def keys(count, seed=0):
 
 def run(transforms, batch, classes=None, **settings):
     """The graph engine's ops, one by one. The contract test ties the engines to each other."""
-    stage = dataclasses.replace(Stage.checked(transforms, **settings), classes=classes)
+    stage = dataclasses.replace(Augmentation.checked(transforms, **settings), classes=classes)
     tensors = {name: tf.constant(value) for name, value in batch.items()}
     result = stage.run({"key": keys(len(batch["image"]))} | tensors, fused=False)
     return {name: value.numpy() for name, value in result.items()}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gpupipe as gp
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
 from tests.transforms.running import change, copies, pictures
 
 
@@ -43,14 +43,14 @@ def test_each_alternative_keeps_its_own_order():
 
 def test_alternatives_share_one_warp_with_the_chain():
     choice = gp.OneOf(gp.Hue(0.1), gp.Rotate(5), gp.Group(gp.Elastic(), gp.Erase()), gp.Zoom(0.1))
-    assert Stage((gp.FlipLeftRight(), choice)).warps() == 1
-    assert Stage((gp.FlipLeftRight(), gp.Group(gp.Hue(0.1), gp.Rotate(5)))).warps() == 2
+    assert Augmentation((gp.FlipLeftRight(), choice)).warps() == 1
+    assert Augmentation((gp.FlipLeftRight(), gp.Group(gp.Hue(0.1), gp.Rotate(5)))).warps() == 2
 
 
 def test_a_choice_between_fixed_transforms_is_random():
     fixed = (gp.Grayscale(), gp.Equalize())
-    assert all(step.is_fixed for step in Stage((gp.Group(*fixed),)).outline())
-    assert not any(step.is_fixed for step in Stage((gp.OneOf(*fixed),)).outline())
+    assert all(step.is_fixed for step in Augmentation((gp.Group(*fixed),)).outline())
+    assert not any(step.is_fixed for step in Augmentation((gp.OneOf(*fixed),)).outline())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from PIL import Image, ImageEnhance, ImageOps
 from scipy import stats
 
 import gpupipe as gp
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
 from tests.transforms.running import change, copies, pictures, run
 
 HEIGHT, WIDTH = 40, 46
@@ -98,7 +98,9 @@ def test_trivial_augment_draws_op_and_magnitude():
 
 
 def test_geometry_joins_the_one_warp_and_moves_the_targets():
-    assert Stage((gp.RandomResizedCrop(), gp.FlipLeftRight(), gp.RandAugment(3))).warps() == 1
+    assert (
+        Augmentation((gp.RandomResizedCrop(), gp.FlipLeftRight(), gp.RandAugment(3))).warps() == 1
+    )
     mask = np.zeros((40, HEIGHT, WIDTH), np.uint8)
     mask[:, 17:23, 20:26] = 1
     points = np.float32([[[23, 20, 1]]] * 40)

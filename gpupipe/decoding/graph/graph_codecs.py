@@ -13,7 +13,7 @@ from gpupipe.decoding import resize
 from gpupipe.decoding.graph import jpeg, png
 from gpupipe.decoding.graph.pixels import convert
 from gpupipe.decoding.libraries.integrity import JPEG_MAGIC
-from gpupipe.decoding.options import Decode
+from gpupipe.decoding.options import DecodeOptions
 from gpupipe.decoding.resize import Cut
 
 # An antialiased crop is reduced in the decoder only while that leaves this factor.
@@ -21,7 +21,7 @@ _REDUCING_GAP = 3.0
 
 
 @functools.lru_cache(16)
-def decoder(decode: Decode) -> Callable[[tf.Tensor, tf.Tensor | None], Cut]:
+def decoder(decode: DecodeOptions) -> Callable[[tf.Tensor, tf.Tensor | None], Cut]:
     """From a file's bytes and its crop's tries to a cut, which is `declined` for other files.
 
     Tracing it takes most of a `build`, so loaders and their graphs share it.
@@ -29,7 +29,7 @@ def decoder(decode: Decode) -> Callable[[tf.Tensor, tf.Tensor | None], Cut]:
     return traced(_image, decode)
 
 
-def _image(decode: Decode, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
+def _image(decode: DecodeOptions, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
     if not decode.is_picture:
         return declined(decode)
     is_jpeg = tf.equal(tf.strings.substr(data, 0, 3), JPEG_MAGIC)
@@ -37,12 +37,12 @@ def _image(decode: Decode, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
     return tf.cond(is_jpeg, lambda: _jpeg(decode, data, tries), as_png)
 
 
-def declined(decode: Decode) -> Cut:
+def declined(decode: DecodeOptions) -> Cut:
     pixels = tf.zeros([0, 0, decode.channels], decode.dtype)
     return Cut(pixels, tf.ones([2]), tf.ones([2]), tf.ones([2]), tf.constant(0))
 
 
-def _jpeg(decode: Decode, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
+def _jpeg(decode: DecodeOptions, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
     orientation, shape = jpeg.inspect(data)
     frame = shape[:2]
 
@@ -71,7 +71,7 @@ def _jpeg(decode: Decode, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
     return tf.cond(possible, window, lambda: declined(decode))
 
 
-def png_pixels(decode: Decode, data: tf.Tensor, header: png.Header) -> tf.Tensor:
+def png_pixels(decode: DecodeOptions, data: tf.Tensor, header: png.Header) -> tf.Tensor:
     def decoded(dtype: tf.DType, channels: int) -> tf.Tensor:
         return convert(decode, tf.io.decode_png(data, channels, dtype))
 
@@ -86,7 +86,7 @@ def png_pixels(decode: Decode, data: tf.Tensor, header: png.Header) -> tf.Tensor
     return tf.switch_case(2 * tf.cast(is_deep, tf.int32) + tf.cast(is_grey, tf.int32), ways)
 
 
-def _png(decode: Decode, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
+def _png(decode: DecodeOptions, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
     header = png.header(data)
 
     def whole() -> Cut:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from gpupipe.decoding.options import Decode
+from gpupipe.decoding.options import DecodeOptions
 from gpupipe.transforms.color import luma
 
 OUT_OF_RANGE = "its values lie outside 0 to 1; say which is white with decode(max_value=...)"
 
 
-def convert(decode: Decode, pixels: tf.Tensor) -> tf.Tensor:
+def convert(decode: DecodeOptions, pixels: tf.Tensor) -> tf.Tensor:
     """Scale so that white is the type's largest value. Alpha is kept only with 4 channels."""
     dtype, stored = tf.as_dtype(decode.dtype), pixels.shape[2]
     color = pixels[..., :-1] if stored in (2, 4) and decode.is_picture else pixels
@@ -37,7 +37,7 @@ def _scale(pixels: tf.Tensor, white: float, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(values * dtype.max / white + 0.5, dtype)
 
 
-def range_problem(decode: Decode, pixels: tf.Tensor) -> tf.Tensor:
+def range_problem(decode: DecodeOptions, pixels: tf.Tensor) -> tf.Tensor:
     """Floats outside 0 to 1 would be clipped, which nobody asked for."""
     if not pixels.dtype.is_floating or decode.max_value is not None:
         return tf.constant("")

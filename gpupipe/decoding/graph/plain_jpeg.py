@@ -20,7 +20,7 @@ from gpupipe.base.draws import Draws, fold
 from gpupipe.decoding import resize
 from gpupipe.decoding.decoder import FRAME, TRIES
 from gpupipe.decoding.graph import jpeg
-from gpupipe.decoding.options import Decode
+from gpupipe.decoding.options import DecodeOptions
 from gpupipe.sources.reading import PROBLEM, Sample
 from gpupipe.transforms import crops
 
@@ -34,14 +34,14 @@ _USUAL = {
 }
 
 
-def suits(decode: Decode) -> bool:
+def suits(decode: DecodeOptions) -> bool:
     """Whether every option that this way doesn't handle is at its default."""
     others = (field for field in fields(decode) if field.name not in _HANDLED)
     is_usual = all(getattr(decode, f.name) == _USUAL.get(f.name, f.default) for f in others)
     return is_usual and (decode.crop is not None or decode.fit in ("stretch", "crop"))
 
 
-def takes_most(decode: Decode, files: Sequence[bytes]) -> bool:
+def takes_most(decode: DecodeOptions, files: Sequence[bytes]) -> bool:
     """Whether it pays for files like these. Each one that it passes on is looked through twice."""
     taken = 0
     with tf.device(lanes.HOST):  # eager ops would otherwise go to a GPU
@@ -53,7 +53,9 @@ def takes_most(decode: Decode, files: Sequence[bytes]) -> bool:
     return taken > 0.6 * len(files)
 
 
-def _inspect(decode: Decode, data: tf.Tensor, tries: tf.Tensor | None) -> tuple[tf.Tensor, ...]:
+def _inspect(
+    decode: DecodeOptions, data: tf.Tensor, tries: tf.Tensor | None
+) -> tuple[tf.Tensor, ...]:
     """Whether the file can go this way, and if so its size, and the window's corner and extent."""
     is_plain = jpeg.is_plain(data)
     # Reading the size of anything else would raise, and a branch costs more than a stand-in.
@@ -73,7 +75,7 @@ def _inspect(decode: Decode, data: tf.Tensor, tries: tf.Tensor | None) -> tuple[
 
 
 def decoded(
-    decode: Decode, sample: Sample, notes_frame: bool, otherwise: Callable[[Sample], Sample]
+    decode: DecodeOptions, sample: Sample, notes_frame: bool, otherwise: Callable[[Sample], Sample]
 ) -> Sample:
     """What the full decoder, `otherwise`, makes of a sample that has nothing but an image."""
     tries = tf.squeeze(sample[TRIES], 0) if TRIES in sample else None

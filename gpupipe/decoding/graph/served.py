@@ -6,11 +6,11 @@ import tensorflow as tf
 
 from gpupipe.decoding import resize
 from gpupipe.decoding.graph import graph_codecs, jpeg, png
-from gpupipe.decoding.options import Decode
+from gpupipe.decoding.options import DecodeOptions
 from gpupipe.decoding.resize import Cut
 
 
-def served_image(decode: Decode, data: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
+def served_image(decode: DecodeOptions, data: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
     """One file as `decode` asks for it. An error names it by its `number` in the request."""
     is_png = tf.equal(tf.strings.substr(data, 0, len(png.SIGNATURE)), png.SIGNATURE)
     cut = tf.cond(
@@ -22,7 +22,7 @@ def served_image(decode: Decode, data: tf.Tensor, number: tf.Tensor) -> tf.Tenso
         return resize.fit_image(decode, tf.nest.map_structure(tf.identity, cut))
 
 
-def _png(decode: Decode, data: tf.Tensor) -> Cut:
+def _png(decode: DecodeOptions, data: tf.Tensor) -> Cut:
     """Walk the chunks, for the EXIF block and for an end that other data may follow."""
     length = tf.strings.length(data)
 

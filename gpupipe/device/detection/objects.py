@@ -7,17 +7,17 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from gpupipe.device.detection.tiles import Tiles
+from gpupipe.device.annotations import AnnotationRules, whole_boxes
+from gpupipe.device.detection.tiles import MosaicTiles
 from gpupipe.device.mapping import Mapping
 from gpupipe.device.matrix import Matrix
-from gpupipe.device.targets import TargetRules, whole_boxes
 from gpupipe.errors import warn
 from gpupipe.transforms.base import Batch, Step, per_sample
 from gpupipe.transforms.detection import Mosaic, RandomIoUCrop, iou_window
 
 
 def gather_geometry(
-    batch: Batch, mapping: Mapping, steps: Iterable[Step], rules: TargetRules
+    batch: Batch, mapping: Mapping, steps: Iterable[Step], rules: AnnotationRules
 ) -> tuple[Batch, Mapping]:
     """`mapping` followed by `steps`, and the batch with its coordinates in the source's frame.
 
@@ -30,7 +30,7 @@ def gather_geometry(
                     'Mosaic shows four samples, but "label" stays that of the top left one. '
                     "To mix classes, use CutMix."
                 )
-            tiles = Tiles.drawn(step, batch, mapping.size, has_instances(batch, rules))
+            tiles = MosaicTiles.drawn(step, batch, mapping.size, has_instances(batch, rules))
             batch = batch | tiles.coordinates(batch, mapping.size)
             mapping = replace(mapping, tiles=tiles, exact=False)
         elif isinstance(step.transform, RandomIoUCrop):
@@ -40,7 +40,7 @@ def gather_geometry(
 
 
 def _zoomed_in(
-    batch: Batch, mapping: Mapping, crop: RandomIoUCrop, step: Step, rules: TargetRules
+    batch: Batch, mapping: Mapping, crop: RandomIoUCrop, step: Step, rules: AnnotationRules
 ) -> Mapping:
     """With the crop's window stretched over the frame."""
     if "boxes" not in batch:
@@ -57,7 +57,7 @@ def _zoomed_in(
     return replace(mapping, matrices=(*mapping.matrices[:-1], mapping.matrices[-1].then(zoom)))
 
 
-def has_instances(batch: Batch, rules: TargetRules) -> bool:
+def has_instances(batch: Batch, rules: AnnotationRules) -> bool:
     return rules.instances and all(name in batch for name in ("mask", "boxes", "box_labels"))
 
 

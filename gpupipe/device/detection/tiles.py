@@ -18,7 +18,7 @@ _CENTRES = (0.3, 0.7)  # as a share of each side
 
 
 @dataclass(frozen=True)
-class Tiles:
+class MosaicTiles:
     """Top left, top right, bottom left, bottom right. The first is the sample itself."""
 
     rows: Sequence[tf.Tensor]  # for each tile, int64 [batch]: the sample that it shows
@@ -27,7 +27,7 @@ class Tiles:
     instances: int  # the length of each sample's list of boxes, if masks hold rows of it; else 0
 
     @classmethod
-    def drawn(cls, step: Step, batch: Batch, size: Size, has_instances: bool) -> Tiles:
+    def drawn(cls, step: Step, batch: Batch, size: Size, has_instances: bool) -> MosaicTiles:
         real = real_rows(batch)
         chosen = step.only_for(real).chosen
         others, _ = partners(real, step.draws, 3)

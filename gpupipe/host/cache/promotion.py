@@ -161,4 +161,4 @@ def _bytes(kept: KeptSamples, names: Collection[str]) -> int:
 
 
 def _read_for(names: Collection[str], host: HostDatasets, speed: Speed) -> Collection[str]:
-    return entries_for(names, host.plan.stage, host.batch_spec(speed))
+    return entries_for(names, host.plan.augmentation, host.batch_spec(speed))

@@ -80,7 +80,7 @@ def decoded_batches(
 
     if plan.skips:
         yield bad_samples.SkipBad(plan, skipped)
-    yield batch.Batch(plan)
+    yield batch.MakeBatches(plan)
     if plan.source.shares_files and not plan.reader.seeks:
         yield bad_samples.RequireUnchanged(plan)
     if not plan.skips:

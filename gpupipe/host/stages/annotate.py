@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from gpupipe.base import bridge
 from gpupipe.decoding.decoder import PLACEMENT
+from gpupipe.device.annotations import COORDINATES, move_coordinates
 from gpupipe.device.mapping import Mapping
 from gpupipe.device.matrix import Matrix
-from gpupipe.device.targets import COORDINATES, move_coordinates
 from gpupipe.host.stages.base import Run, SampleStage, Setting, is_batched
 from gpupipe.sources.reading import Sample
 from gpupipe.sources.source import Objects
@@ -54,7 +54,7 @@ class Annotate(SampleStage):
         assert self.plan.first_decode is not None
         size = self.plan.first_decode.size
         moved = move_coordinates(
-            flat, Mapping(size, size, (Matrix.of(rows),)), self.plan.stage.rules
+            flat, Mapping(size, size, (Matrix.of(rows),)), self.plan.augmentation.rules
         )
         for name, value in moved.items():
             sample[name] = tf.reshape(value, tf.shape(given[name]))

@@ -21,7 +21,7 @@ from gpupipe.sources.reading import DatasetStream, Sample
 USED = "_used"
 
 
-class Batch(HostStage):
+class MakeBatches(HostStage):
     name = "batch"
     leaves_pixels = True
 
@@ -163,7 +163,12 @@ class EqualSteps(HostStage):
 
 def padding_values(plan: Plan) -> dict[str, int]:
     """What padding rows hold, where that isn't 0. A device's cache ends with one such row."""
-    return {"index": -1, "box_labels": -1, "mask": plan.stage.fill.mask_value, ROW: plan.size or 0}
+    return {
+        "index": -1,
+        "box_labels": -1,
+        "mask": plan.augmentation.fill.mask_value,
+        ROW: plan.size or 0,
+    }
 
 
 def empty_batch(like: tf.data.Dataset, used: int) -> Sample:
@@ -188,7 +193,7 @@ def _with_channels(plan: Plan, batch: Sample) -> Sample:
     image = batch.get("image")
     if image is None or image.shape.rank != 3:
         return batch
-    is_grey = image.dtype in (tf.uint8, tf.uint16) or bool(plan.recipe.stage.transforms)
+    is_grey = image.dtype in (tf.uint8, tf.uint16) or bool(plan.recipe.augmentation.transforms)
     return batch | {"image": image[..., None]} if is_grey else batch
 
 

@@ -7,16 +7,16 @@ import tensorflow as tf
 from gpupipe.base.arguments import Size
 from gpupipe.base.bridge import without
 from gpupipe.decoding.decoder import FRAME, join_views
-from gpupipe.device.pairs import warp_target
+from gpupipe.device.annotations import COORDINATES, move_coordinates, warp_mask
 from gpupipe.device.sampling import Backend
-from gpupipe.device.targets import COORDINATES, move_coordinates, warp_mask
+from gpupipe.device.target import warp_target
 from gpupipe.device.window import WINDOW, window_mapping
 from gpupipe.host.stages.base import HostStage, Run, SampleStage, Setting
 from gpupipe.host.stages.order import crop_tries
 from gpupipe.plan.identity import describe
 from gpupipe.sources.reading import Sample
 from gpupipe.transforms import crops
-from gpupipe.transforms.pairs import holds_classes, in_type
+from gpupipe.transforms.keep_target import holds_classes, in_type
 
 
 class DrawWindows(HostStage):
@@ -32,7 +32,7 @@ class DrawWindows(HostStage):
         assert self.recipe.decode is not None and self.recipe.decode.crop is not None
         crop, (frame, mirrored) = self.recipe.decode.crop, tf.split(batch[FRAME], 2, axis=1)
         windows = []
-        for tries in crop_tries(crop, batch["key"], self.plan.stage.views):
+        for tries in crop_tries(crop, batch["key"], self.plan.augmentation.views):
             corner, extent = crops.window(crop, tries, frame[:, None])
             # The decoder places a window in the image as it is stored, and turns it afterwards.
             corner = tf.where(mirrored > 0, frame - corner - extent, corner)
@@ -54,18 +54,20 @@ class CutWindows(SampleStage):
     name = "crop"
 
     def work(self, sample: Sample, run: Run) -> Sample:
-        windows = tf.unstack(tf.reshape(sample[WINDOW], [self.plan.stage.views, 4]))
+        windows = tf.unstack(tf.reshape(sample[WINDOW], [self.plan.augmentation.views, 4]))
         views = [self._cut(without(sample, WINDOW), window) for window in windows]
         return join_views(views, self.plan.pair is not None)
 
     def _cut(self, sample: Sample, window: tf.Tensor) -> Sample:
         assert self.recipe.decode is not None
-        image, size, stage = sample["image"], self.recipe.decode.size, self.plan.stage
+        image, size, augmentation = sample["image"], self.recipe.decode.size, self.plan.augmentation
         mapping = window_mapping(window[None], tuple(image.shape[:2]), size)
         given = {name: sample[name][None] for name in COORDINATES if name in sample}
-        cut = move_coordinates(given, mapping, stage.rules)
+        cut = move_coordinates(given, mapping, augmentation.rules)
         if "mask" in sample:
-            cut["mask"] = warp_mask(sample["mask"][None], mapping, stage.fill, Backend(fused=False))
+            cut["mask"] = warp_mask(
+                sample["mask"][None], mapping, augmentation.fill, Backend(fused=False)
+            )
         cut["image"] = self._stretched(image, window, size)
         if (
             not self.plan.pair
@@ -79,7 +81,9 @@ class CutWindows(SampleStage):
         if pair := self.plan.pair:
             target = sample["target"]
             if holds_classes(target.dtype):
-                cut["target"] = warp_target(target[None], None, mapping, stage.fill, Backend(False))
+                cut["target"] = warp_target(
+                    target[None], None, mapping, augmentation.fill, Backend(False)
+                )
             else:
                 planes = target if target.shape.rank == 3 else target[..., None]
                 planes = self._stretched(

@@ -10,7 +10,7 @@ from gpupipe.base import lanes
 from gpupipe.decoding.codecs import Codecs
 from gpupipe.decoding.decoder import Decoder
 from gpupipe.decoding.graph import plain_jpeg
-from gpupipe.decoding.options import Decode as DecodeOptions
+from gpupipe.decoding.options import DecodeOptions
 from gpupipe.host.stages.base import Run, SampleStage, Setting
 from gpupipe.plan import probe
 from gpupipe.plan.identity import describe
@@ -32,7 +32,9 @@ class Decode(SampleStage):
         probe.first_sample(plan, quick.look_at)
         target = probe.target_decode(plan)
         self._decoders = {
-            each.catches_errors: Decoder(each, plan.stage.fill.mask_value, plan.defers_crop, target)
+            each.catches_errors: Decoder(
+                each, plan.augmentation.fill.mask_value, plan.defers_crop, target
+            )
             for each in (quick, replace(quick, catches_errors=True))
         }
         self._is_mostly_plain = _is_mostly_plain(plan, plan.decode)

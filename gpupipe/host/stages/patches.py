@@ -14,7 +14,7 @@ from gpupipe.base.bridge import without
 from gpupipe.decoding import patches
 from gpupipe.decoding.decoder import FRAME, PLACEMENT
 from gpupipe.decoding.resize import centred
-from gpupipe.device.targets import COORDINATES
+from gpupipe.device.annotations import COORDINATES
 from gpupipe.host.stages.base import HostStage, Run, SampleStage, Setting
 from gpupipe.host.stages.decode import Decode
 from gpupipe.host.stages.order import echoed, patch_places
@@ -76,7 +76,7 @@ class CutPatches(SampleStage):
             places = tf.concat([tf.zeros_like(starts) + frame, starts], 1)
             return sample | self._cut(sample, corners) | {FRAME: places}
 
-        uses, views = self.recipe.echo, self.plan.stage.views
+        uses, views = self.recipe.echo, self.plan.augmentation.views
         keys = sample["key"][None]
         if uses > 1:
             keys = echoed(keys, tf.range(uses, dtype=tf.int64))[0]
@@ -112,7 +112,7 @@ class CutPatches(SampleStage):
 
     def _cut(self, sample: Sample, corners: tf.Tensor) -> Sample:
         """The entries that differ from one patch to the next, with a row for each corner."""
-        size, fill = self._decode.size, self.plan.stage.fill.mask_value
+        size, fill = self._decode.size, self.plan.augmentation.fill.mask_value
         names = sample.keys() & self.plan.pictures
 
         def one(name: str, corner: tf.Tensor) -> tf.Tensor:
@@ -133,7 +133,7 @@ class CutPatches(SampleStage):
         return cut
 
     def describe(self, setting: Setting) -> str:
-        count = self.recipe.echo * self.plan.stage.views
+        count = self.recipe.echo * self.plan.augmentation.views
         return f"{count} from each whole image"
 
 

@@ -61,7 +61,7 @@ class Map(SampleStage):
     def _views(self) -> int:
         """How many crops of the sample there are."""
         return (
-            self.plan.stage.views
+            self.plan.augmentation.views
             if self.plan.defers_crop or self.plan.defers_patches
             else self.plan.crop_views
         )

@@ -15,12 +15,12 @@ import numpy as np
 from gpupipe.errors import DataError, warn
 from gpupipe.sources import listing
 from gpupipe.sources.arrays import label_column
+from gpupipe.sources.bands import band_entries
 from gpupipe.sources.files.delimited import Table, read_table
 from gpupipe.sources.files.frame import read_frame
 from gpupipe.sources.files.listed import ListedFiles, PathList
 from gpupipe.sources.files.locate import locate
 from gpupipe.sources.labels import NUMBER, LabelColumn, class_names
-from gpupipe.sources.pairs import band_entries
 from gpupipe.sources.source import BATCH_ENTRIES
 from gpupipe.sources.text import column_key
 

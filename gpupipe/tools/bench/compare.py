@@ -22,7 +22,7 @@ ROUNDS = 3
 _AUTOTUNE = tf.data.AUTOTUNE
 _STREAM_BUFFER = 1000
 
-Pair = tuple[tf.Tensor, tf.Tensor]
+Labelled = tuple[tf.Tensor, tf.Tensor]
 
 
 @dataclass(frozen=True)
@@ -81,13 +81,13 @@ def compare(loader: Loader, seconds: float, on_progress: Callable[[int, int], No
     return Comparison(rates["gpupipe"], rates[best], best.removeprefix("/device:"))
 
 
-def hand_written(plan: Plan, device: str) -> Callable[[], Iterable[Pair]]:
+def hand_written(plan: Plan, device: str) -> Callable[[], Iterable[Labelled]]:
     """Endless batches of (images, labels), as TensorFlow's guide to tf.data advises making them."""
     assert plan.decode is not None
     size = plan.decode.size
     shuffled, has_paths = _shuffled(plan)
 
-    def load(data: tf.Tensor, label: tf.Tensor) -> Pair:
+    def load(data: tf.Tensor, label: tf.Tensor) -> Labelled:
         data = tf.io.read_file(data) if has_paths else data
         image = tf.io.decode_image(data, 3, expand_animations=False)
         corner, extent, _ = tf.image.sample_distorted_bounding_box(
@@ -108,12 +108,12 @@ def hand_written(plan: Plan, device: str) -> Callable[[], Iterable[Pair]]:
         return lambda: dataset
 
     @tf.function(autograph=False)
-    def on_device(images: tf.Tensor, labels: tf.Tensor) -> Pair:
+    def augmented(images: tf.Tensor, labels: tf.Tensor) -> Labelled:
         with tf.device(device):
             return _finish(images), labels
 
     ahead = dataset.apply(tf.data.experimental.prefetch_to_device(device))
-    return lambda: (on_device(*batch) for batch in ahead)
+    return lambda: (augmented(*batch) for batch in ahead)
 
 
 def _shuffled(plan: Plan) -> tuple[tf.data.Dataset, bool]:

@@ -18,15 +18,15 @@ import tensorflow as tf
 from gpupipe.base import lanes
 from gpupipe.base.cuda import libraries
 from gpupipe.device import placement
-from gpupipe.device.engines import ENGINES, compile_stage, gist
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
+from gpupipe.device.engines import ENGINES, compile_augmentation, gist
 from gpupipe.tools.doctor.doctor_facts import MARK, Trial
 from gpupipe.transforms.base import Batch
 from gpupipe.transforms.color import Brightness
 from gpupipe.transforms.crops import RandomResizedCrop
 from gpupipe.transforms.geometry import FlipLeftRight, Rotate
 
-_STAGE = Stage((RandomResizedCrop(48), FlipLeftRight(), Rotate(30), Brightness(0.3)))
+_STAGE = Augmentation((RandomResizedCrop(48), FlipLeftRight(), Rotate(30), Brightness(0.3)))
 # Ops that only carry values in, out or across.
 _PLUMBING = ("Const", "Identity", "NoOp")
 
@@ -34,8 +34,8 @@ _PLUMBING = ("Const", "Identity", "NoOp")
 def run_trial(name: str, device: str) -> Trial:
     """`name` is an engine, or "convolution", which shows whether cuDNN can run a model."""
     short = device.removeprefix("/device:")
-    work = _convolve if name == "convolution" else compile_stage(_STAGE, name)
-    reference = _convolve if name == "convolution" else compile_stage(_STAGE, "graph")
+    work = _convolve if name == "convolution" else compile_augmentation(_STAGE, name)
+    reference = _convolve if name == "convolution" else compile_augmentation(_STAGE, "graph")
     try:
         expected, _ = _run_on(placement.HOST, reference)
         result, ops = _run_on(device, work)

@@ -50,16 +50,18 @@ class StepCalls:
 
     def __init__(self, step: ModelStep, host: HostDatasets, speed: Speed, keeps_all: bool) -> None:
         self._step, plan, whole = step, host.plan, host.batch_spec(speed)
-        self._size, self._views = plan.recipe.batch_size, plan.stage.views
+        self._size, self._views = plan.recipe.batch_size, plan.augmentation.views
         # Whether a call can take several steps. Python must see each prediction or inspected batch.
         self.loops = keras_lanes.steps_per_execution(step.model) > 1
         self.loops &= not (step.kind == "predict" or step.is_eager or keeps_all)
-        layout = Layout.of(entries_for(step.inputs, plan.stage, whole), crosses=not step.on_host)
+        layout = Layout.of(
+            entries_for(step.inputs, plan.augmentation, whole), crosses=not step.on_host
+        )
         self._host_arrival = arrival.Arrival(layout, step.augmenter.gathering_from(plan.store))
         self._arrival, self._rows = self._host_arrival, step.rows
         if step.on_host:
             self._arrival = arrival.Arrival(Layout.of(step.inputs, crosses=True), None)
-            self._rows = step.rows and step.rows * plan.stage.views
+            self._rows = step.rows and step.rows * plan.augmentation.views
         staying = list(whole) if keeps_all else ["index", "key"] * (step.kind == "predict")
         devices = [HOST] * len(step.devices) if step.on_host else step.devices
         self.ending = Ending(layout, staying, devices, True, max(speed.device_prefetch - 1, 1))

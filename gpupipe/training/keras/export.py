@@ -14,8 +14,8 @@ import tensorflow as tf
 from gpupipe.base.lanes import keras_lanes
 from gpupipe.base.lanes.keras_lanes import Model, keras
 from gpupipe.decoding.graph.served import served_image
-from gpupipe.decoding.options import Decode
-from gpupipe.device.stage import Stage
+from gpupipe.decoding.options import DecodeOptions
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.host.built import Built
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.stages.user_map import calls_python, random_ops
@@ -24,7 +24,7 @@ from gpupipe.pipeline import Pipeline, recipe_of
 from gpupipe.plan.identity import describe
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
-from gpupipe.sources.pairs import bands_among
+from gpupipe.sources.bands import bands_among
 from gpupipe.training.keras import mistakes
 
 
@@ -52,13 +52,13 @@ def export(model: Model, loader: Loader, path: str | os.PathLike[str]) -> None:
             f"The exported model gets only images, but this one has {len(model.inputs)} inputs."
         )
     mistakes.warn_if_rescaled_twice(model, built.plan)
-    stage = replace(built.plan.stage, views=1)
+    augmentation = replace(built.plan.augmentation, views=1)
 
     def serve(images: tf.Tensor) -> Any:
         numbers = tf.range(tf.size(images, tf.int64))
         spec = tf.TensorSpec.from_tensor(prepare.structured_outputs)
         pixels = tf.map_fn(lambda n: prepare(images[n], n), numbers, fn_output_signature=spec)
-        return model(_device_half(stage, pixels, numbers), training=False)
+        return model(_device_half(augmentation, pixels, numbers), training=False)
 
     signature = [tf.TensorSpec([None], tf.string, name="images")]
     function = tf.function(serve, input_signature=signature, autograph=keras_lanes.AUTOGRAPH)
@@ -75,11 +75,11 @@ def export(model: Model, loader: Loader, path: str | os.PathLike[str]) -> None:
 
 
 @tf.autograph.experimental.do_not_convert
-def _device_half(stage: Stage, pixels: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-    if pixels.shape.rank == 3 and not stage.transforms:  # grey arrays keep their shape
-        return _device_half(stage, pixels[..., None], keys)[..., 0]
+def _device_half(augmentation: Augmentation, pixels: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    if pixels.shape.rank == 3 and not augmentation.transforms:  # grey arrays keep their shape
+        return _device_half(augmentation, pixels[..., None], keys)[..., 0]
     # Not fused, since a runtime that serves may have no XLA.
-    return stage.run({"image": pixels, "key": keys}, fused=False)["image"]
+    return augmentation.run({"image": pixels, "key": keys}, fused=False)["image"]
 
 
 def _host_half(built: Built) -> Any:
@@ -98,7 +98,7 @@ def _host_half(built: Built) -> Any:
     return tf.function(prepare, autograph=False).get_concrete_function(*specs)
 
 
-def _decode_like_arrays(recipe: Recipe) -> Decode:
+def _decode_like_arrays(recipe: Recipe) -> DecodeOptions:
     spec = recipe.source.payload["image"]
     channels = [*spec.shape, 1, 1][2]
     if spec.shape.rank < 2 or channels not in (1, 3, 4) or spec.dtype not in (tf.uint8, tf.uint16):

@@ -72,7 +72,7 @@ def predict(
     """
     mistakes.check_call("predict", model, loader, unknown)
     plan = cursor_of(loader).built.plan
-    if plan.is_random and plan.stage.views == 1:
+    if plan.is_random and plan.augmentation.views == 1:
         warn(
             "The loader augments at random, but gp.predict makes the same draws on every call. To "
             "average several, use augment(..., views=8). For none, use the validation loader."
@@ -124,7 +124,7 @@ class Pass:
 
     def predict(self, callbacks: Any) -> Any:
         model, indices, outputs = self._model, [], []
-        views = self._cursor.built.plan.stage.views
+        views = self._cursor.built.plan.augmentation.views
         mean = ViewMean(self._cursor.built) if views > 1 else lambda output, keys: output[0]
 
         def step(turn: Turn, most: int) -> dict[str, Any]:

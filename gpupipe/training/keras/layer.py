@@ -13,8 +13,8 @@ from gpupipe.base import lanes
 from gpupipe.base.cuda.guard import check_cuda
 from gpupipe.base.lanes import callers
 from gpupipe.base.lanes.keras_lanes import keras
-from gpupipe.device.augmenter import StageAugmenter
-from gpupipe.device.stage import Stage
+from gpupipe.device.augmentation import Augmentation
+from gpupipe.device.augmenter import CheckedAugmenter
 from gpupipe.errors import warn
 from gpupipe.host.float_range import expecting_unit_range
 from gpupipe.transforms.base import Transform
@@ -51,16 +51,16 @@ class AugmentLayer(keras.layers.Layer):
         check_cuda()
         # Mixed precision would round the pixels before they are resampled.
         super().__init__(**{"autocast": False, **kwargs})
-        stage = Stage.checked(transforms, fill=fill, fill_value=fill_value)
-        if stage.joins():
+        augmentation = Augmentation.checked(transforms, fill=fill, fill_value=fill_value)
+        if augmentation.joins():
             raise ValueError(
                 "A layer sees no labels, so it can't mix them. Put MixUp, CutMix and Mosaic in "
                 "the pipeline's augment(...)."
             )
-        self._stage = stage
-        self._random = StageAugmenter(stage)
-        self._fixed = StageAugmenter(replace(stage, transforms=fixed_part(stage)))
-        self._range = _RangeCheck(stage)
+        self._augmentation = augmentation
+        self._random = CheckedAugmenter(augmentation)
+        self._fixed = CheckedAugmenter(replace(augmentation, transforms=fixed_part(augmentation)))
+        self._range = _RangeCheck(augmentation)
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         """Augment a batch of images when `training`, and otherwise run only the fixed steps."""
@@ -78,9 +78,9 @@ class AugmentLayer(keras.layers.Layer):
         return {
             **super().get_config(),
             "version": VERSION,
-            "transforms": _encode(self._stage.transforms),
-            "fill": self._stage.fill.mode,
-            "fill_value": list(self._stage.fill.value),
+            "transforms": _encode(self._augmentation.transforms),
+            "fill": self._augmentation.fill.mode,
+            "fill_value": list(self._augmentation.fill.value),
         }
 
     @classmethod
@@ -94,8 +94,8 @@ class AugmentLayer(keras.layers.Layer):
 class _RangeCheck:
     """Warns once of floats that run to 255, as `image_dataset_from_directory` gives them."""
 
-    def __init__(self, stage: Stage) -> None:
-        clipping, normalizing = expecting_unit_range(stage)
+    def __init__(self, augmentation: Augmentation) -> None:
+        clipping, normalizing = expecting_unit_range(augmentation)
         self._name = next((type(each).__name__ for each in (*clipping, *normalizing)), None)
 
     @tf.autograph.experimental.do_not_convert
@@ -118,9 +118,9 @@ class _RangeCheck:
         return high
 
 
-def fixed_part(stage: Stage) -> tuple[Transform, ...]:
+def fixed_part(augmentation: Augmentation) -> tuple[Transform, ...]:
     fixed: list[Transform] = []
-    for step in stage.outline():
+    for step in augmentation.outline():
         each = step.transform
         if step.is_fixed:
             fixed.append(each)

@@ -90,7 +90,7 @@ def warn_if_rescaled_twice(model: Model, plan: Plan) -> None:
     if layer is None:
         return
     white = np.ones(1)
-    for transform in (step.transform for step in plan.stage.outline()):
+    for transform in (step.transform for step in plan.augmentation.outline()):
         if isinstance(transform, Rescale):
             scale, offset = scale_and_offset(transform)
             white = white * scale + offset
@@ -130,7 +130,7 @@ def one_hot_width(model: Model, y: Any, plan: Plan, train: Plan | None) -> int |
         return None
     losses = _names(model.loss)
     classes = (train or plan).classes or plan.classes
-    if (train or plan).stage.mixes():
+    if (train or plan).augmentation.mixes():
         if y == "label":
             _check_takes_soft_labels(model, losses, classes)
     elif not losses or not all(name.lower().startswith("categorical") for name in losses):

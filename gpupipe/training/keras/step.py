@@ -48,10 +48,10 @@ class ModelStep:
 
         augmented = {k: s for k, s in built.augmented_spec.items() if s.dtype != tf.string}
         examples.check(augmented)
-        warn_if_target_is_spoilt(built.plan.stage, tf.nest.flatten(examples.y))
+        warn_if_target_is_spoilt(built.plan.augmentation, tf.nest.flatten(examples.y))
         self.rows = _rows_of_each(built, replicas.count)
         self._full = built.recipe.batch_size / replicas.count
-        rows = self.rows and self.rows * built.plan.stage.views
+        rows = self.rows and self.rows * built.plan.augmentation.views
         self.inputs = {name: _resized(augmented[name], rows) for name in sorted(examples.names())}
         if keras_lanes.MIRRORS_WRONGLY and replicas.strategy.num_replicas_in_sync > 1:
             warn(

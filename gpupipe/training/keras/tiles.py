@@ -15,7 +15,7 @@ from gpupipe.base.arguments import Size
 from gpupipe.base.lanes.keras_lanes import Model
 from gpupipe.decoding.decoder import FRAME
 from gpupipe.decoding.patches import Tiles
-from gpupipe.device.augmenter import StageAugmenter
+from gpupipe.device.augmenter import CheckedAugmenter
 from gpupipe.errors import warn
 from gpupipe.host.built import Built
 from gpupipe.host.cursor import Cursor
@@ -59,14 +59,16 @@ def predict_tiles(model: Model, loader: Loader, overlap: int = 32) -> Iterator[A
 def _tiling(built: Built, overlap: int) -> Built:
     recipe = built.recipe
     assert recipe.decode is not None
-    fixed = tuple(step.transform for step in recipe.stage.outline() if step.is_fixed)
-    stage = replace(recipe.stage, transforms=fixed, views=1)
-    if moving := [step.transform for step in stage.outline() if step.moves]:
+    fixed = tuple(step.transform for step in recipe.augmentation.outline() if step.is_fixed)
+    augmentation = replace(recipe.augmentation, transforms=fixed, views=1)
+    if moving := [step.transform for step in augmentation.outline() if step.moves]:
         raise ValueError(f"{moving[0]} changes the tiles' frame. Build a loader without it.")
     decode = replace(recipe.decode, fit=Tiles(overlap=overlap))
-    plan = built.plan.in_source_order(recipe.batch_size, decode=decode, stage=stage, repeat=False)
+    plan = built.plan.in_source_order(
+        recipe.batch_size, decode=decode, augmentation=augmentation, repeat=False
+    )
     speed = replace(built.speed, num_parallel_calls=1, prefetch=0, read_threads=None)
-    augmenter = StageAugmenter(plan.stage, speed.engine, speed.device, recipe.batch_size)
+    augmenter = CheckedAugmenter(plan.augmentation, speed.engine, speed.device, recipe.batch_size)
     host = HostDatasets(plan, built.host.skipped)
     return replace(built, host=host, speed=speed, augmenter=augmenter)
 

@@ -11,8 +11,8 @@ import tensorflow as tf
 from gpupipe.base.draws import Draws, fold
 from gpupipe.base.tracing import traced
 from gpupipe.device import sampling
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.mapping import Mapping
-from gpupipe.device.stage import Stage
 from gpupipe.errors import warn
 from gpupipe.host.built import Built
 from gpupipe.training.keras.layer import fixed_part
@@ -25,11 +25,11 @@ class ViewMean:
 
     def __init__(self, built: Built) -> None:
         plan, self._built = built.plan, built
-        self._stage, steps = plan.stage, plan.stage.outline()
+        self._augmentation, steps = plan.augmentation, plan.augmentation.outline()
         self._crops = plan.draws_window
         self._moves = self._crops or any(step.moves and not step.is_fixed for step in steps)
         self._warned = False
-        if self._stage.joins():
+        if self._augmentation.joins():
             raise ValueError(
                 "A mixed view shows other samples too, so it can't be averaged. Predict with a "
                 "loader that doesn't mix."
@@ -54,7 +54,7 @@ class ViewMean:
                 "The model gives maps, which can't be moved back out of decode's random crop. "
                 "Decode whole images and put the crop in augment(...), or use gp.predict_tiles."
             )
-        if any(isinstance(step.transform, RandomIoUCrop) for step in self._stage.outline()):
+        if any(isinstance(step.transform, RandomIoUCrop) for step in self._augmentation.outline()):
             raise ValueError(
                 "The model gives maps, which can't be moved back out of RandomIoUCrop. Predict "
                 "with a loader that leaves it out."
@@ -89,26 +89,26 @@ class ViewMean:
         built = self._built
         store = built.plan.store
         shape = store.specs["image"].shape if store else built.batch_spec["image"].shape[1:]
-        return traced(_mean_of_maps, self._stage, (shape[0], shape[1]))
+        return traced(_mean_of_maps, self._augmentation, (shape[0], shape[1]))
 
 
-def _mapping(stage: Stage, source: tuple[int, int], keys: tf.Tensor) -> Mapping:
-    steps = (step for step in unfold(stage.transforms, Draws(keys)) if step.moves)
+def _mapping(augmentation: Augmentation, source: tuple[int, int], keys: tf.Tensor) -> Mapping:
+    steps = (step for step in unfold(augmentation.transforms, Draws(keys)) if step.moves)
     return functools.reduce(Mapping.then, steps, Mapping(source, source))
 
 
 def _mean_of_maps(
-    stage: Stage, source: tuple[int, int], maps: tf.Tensor, keys: tf.Tensor
+    augmentation: Augmentation, source: tuple[int, int], maps: tf.Tensor, keys: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Each pixel's mean over the views that show it, and whether all pixels have such a view."""
-    plain = _mapping(replace(stage, transforms=fixed_part(stage)), source, keys)
+    plain = _mapping(replace(augmentation, transforms=fixed_part(augmentation)), source, keys)
     (rows, columns), zeros = maps.shape[2:4], tf.zeros_like(maps[0, ..., 0])
     down, across = plain.size[0] / rows, plain.size[1] / columns
     y = zeros + (tf.range(rows, dtype=tf.float32)[:, None] + 0.5) * down
     x = zeros + (tf.range(columns, dtype=tf.float32) + 0.5) * across
     points, moved, shown = plain.backward(x, y), [], []
-    for view in range(stage.views):
-        x, y = _mapping(stage, source, fold(keys, view)).forward(*points)
+    for view in range(augmentation.views):
+        x, y = _mapping(augmentation, source, fold(keys, view)).forward(*points)
         x, y = tf.cast(x, tf.float32) / across, tf.cast(y, tf.float32) / down
         backend = sampling.Backend(fused=False, cpu=False)
         moved.append(sampling.bilinear(maps[view], x - 0.5, y - 0.5, "edge", [0.0], backend))

@@ -12,7 +12,7 @@ from gpupipe.plan import settings
 from gpupipe.plan.shuffle_quality import WELL_MIXED
 from gpupipe.tuning import result as words
 from gpupipe.tuning.buffers import BufferStudy
-from gpupipe.tuning.result import Table, TuneResult, details_of
+from gpupipe.tuning.result import Grid, TuneResult, details_of
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2430; --soft: #5b6675; --rule: #dde2e8; --page: #fff;
@@ -151,7 +151,7 @@ def _prose(text: str) -> str:
     return re.sub("`(.+?)`", r"<code>\1</code>", _paragraph(text))
 
 
-def _table(table: Table) -> str:
+def _table(table: Grid) -> str:
     rows = (
         "".join(f"<{tag}>{_escaped(cell)}</{tag}>" for cell in row)
         for row, tag in zip(table, ["th"] + ["td"] * len(table), strict=False)

@@ -13,14 +13,14 @@ from gpupipe.device.warp import Fill
 from gpupipe.transforms.base import Batch, per_sample
 
 COORDINATES = ("boxes", "box_labels", "keypoints")
-TARGETS = ("mask", *COORDINATES)
+ANNOTATIONS = ("mask", *COORDINATES)
 
 # In pixels. Rounding must not push what lies on the frame's edge out of it, nor pull it in.
 _ROUNDING = 1e-2
 
 
 @dataclass(frozen=True)
-class TargetRules:
+class AnnotationRules:
     min_box_visibility: float = 0.1
     keypoint_pairs: tuple[tuple[int, int], ...] = ()
     instances: bool = False  # whether a mask holds 1 + the row of each pixel's box
@@ -49,7 +49,7 @@ def warp_mask(
     return moved
 
 
-def move_coordinates(batch: Batch, mapping: Mapping, rules: TargetRules) -> Batch:
+def move_coordinates(batch: Batch, mapping: Mapping, rules: AnnotationRules) -> Batch:
     """Those of `boxes`, `box_labels` and `keypoints` that the batch has, moved."""
     moved = {}
     if "boxes" in batch:

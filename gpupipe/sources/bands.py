@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from gpupipe.device.pairs import Pair
+from gpupipe.device.target import Pair
 from gpupipe.sources.source import Source
 
 

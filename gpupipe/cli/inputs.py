@@ -21,13 +21,13 @@ SIZE, BATCH = (224, 224), 64
 _OF_DATA = ("source", "label_mode", "rows", "selections", "vectors", "options")
 
 
-def open_target(target: str | None, layout: Layout) -> Pipeline:
+def open_input(target: str | None, layout: Layout) -> Pipeline:
     """The user's own pipeline, or else one that has only a source."""
     is_code = target is not None and user_code.is_reference(target)
     if target is not None and not is_code:
         _require_existing(target)
     with working("Starting TensorFlow"):
-        from gpupipe.cli.data_targets import read_data
+        from gpupipe.cli.data_layouts import read_data
 
     if target is None:
         target = _sample()
@@ -42,7 +42,7 @@ def training_pipeline(
 ) -> tuple[Pipeline, bool]:
     """A pipeline that can be built, and whether it is the typical recipe over bare data."""
     shape = SIZE if size is None else _parse_size(size)
-    pipeline = open_target(target, layout)
+    pipeline = open_input(target, layout)
     if _is_bare(pipeline):
         from gpupipe.tools.bench.typical import typical_pipeline
 

@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.device import sampling
+from gpupipe.device.annotations import warp_mask
 from gpupipe.device.mapping import Field, Mapping
 from gpupipe.device.matrix import Matrix
-from gpupipe.device.targets import warp_mask
 from gpupipe.device.warp import Fill, warp_image, white_of
 from gpupipe.device.window import warp_window
-from gpupipe.transforms.pairs import holds_classes, in_type
+from gpupipe.transforms.keep_target import holds_classes, in_type
 
 
 @dataclass(frozen=True)

@@ -12,31 +12,31 @@ import tensorflow as tf
 
 from gpupipe.base import arguments
 from gpupipe.base.draws import Draws, fold
+from gpupipe.device.annotations import ANNOTATIONS, AnnotationRules, move_coordinates, warp_mask
 from gpupipe.device.detection import objects
 from gpupipe.device.mapping import Mapping
-from gpupipe.device.pairs import Pair, has_pair, warp_target
 from gpupipe.device.rehearsal import pooled_draws
 from gpupipe.device.sampling import Backend
-from gpupipe.device.targets import TARGETS, TargetRules, move_coordinates, warp_mask
+from gpupipe.device.target import Pair, has_pair, warp_target
 from gpupipe.device.warp import FILLS, Fill, to_unit, warp_image, white_of
 from gpupipe.device.window import WINDOW, warp_window, window_mapping
 from gpupipe.transforms import base
 from gpupipe.transforms.base import Batch, Step, Transform
 from gpupipe.transforms.detection import Mosaic
 from gpupipe.transforms.fusion import computed_once, tracing_for
+from gpupipe.transforms.keep_target import KeepTarget
 from gpupipe.transforms.mixing import CutMix
 from gpupipe.transforms.output import Cast, Rescale
-from gpupipe.transforms.pairs import KeepTarget
 from gpupipe.transforms.scans import Standardize
 
 
 @dataclass(frozen=True)
-class Stage:
+class Augmentation:
     """What the device is asked to do."""
 
     transforms: tuple[Transform, ...] = ()
     fill: Fill = Fill()  # noqa: RUF009 (frozen)
-    rules: TargetRules = TargetRules()  # noqa: RUF009
+    rules: AnnotationRules = AnnotationRules()  # noqa: RUF009
     views: int = 1
     classes: int | None = None  # how many, for mixing integer labels
     window_size: arguments.Size | None = None  # what a batch's `WINDOW` is stretched to
@@ -51,9 +51,9 @@ class Stage:
         fill_value: float | Sequence[float] = 0,
         mask_fill: int = 0,
         views: int = 1,
-        min_box_visibility: float = TargetRules.min_box_visibility,
+        min_box_visibility: float = AnnotationRules.min_box_visibility,
         keypoint_pairs: Iterable[Sequence[int]] = (),
-    ) -> Stage:
+    ) -> Augmentation:
         """A stage from the arguments of `augment` and `Augmenter`."""
         return cls(
             base.check_transforms("augment", transforms),
@@ -62,7 +62,7 @@ class Stage:
                 arguments.numbers_of("fill_value", fill_value),
                 arguments.whole_number("mask_fill", mask_fill, -(2**63)),
             ),
-            TargetRules(
+            AnnotationRules(
                 arguments.number("min_box_visibility", min_box_visibility, 0, 1),
                 _checked_pairs(keypoint_pairs),
             ),
@@ -96,7 +96,7 @@ class Stage:
             "image",
             "key",
             *window,
-            *TARGETS,
+            *ANNOTATIONS,
             *pair,
             *(("label", "weight") if self.joins() else ()),
         )
@@ -119,7 +119,7 @@ class Stage:
             if WINDOW in batch:
                 own[WINDOW] = batch[WINDOW][:, view]
             if batch["image"].shape.rank == 5:
-                framed = batch.keys() & {"image", "target", *TARGETS}
+                framed = batch.keys() & {"image", "target", *ANNOTATIONS}
                 own |= {name: batch[name][:, view] for name in framed}
             views.append(self._run_view(batch | own, backend))
         return {name: tf.concat([view[name] for view in views], 0) for name in views[0]}

@@ -6,16 +6,16 @@ import tensorflow as tf
 
 from gpupipe.base.bridge import out_of_line
 from gpupipe.decoding import resize
-from gpupipe.decoding.options import Decode
+from gpupipe.decoding.options import DecodeOptions
 from gpupipe.decoding.resize import Cut
-from gpupipe.transforms.pairs import holds_classes
+from gpupipe.transforms.keep_target import holds_classes
 
 # For each EXIF orientation, the one that undoes it.
 _UNDOING = [0, 1, 2, 3, 4, 5, 8, 7, 6]
 
 
 def fit_target(
-    decode: Decode, cut: Cut, target: tf.Tensor, orientation: tf.Tensor
+    decode: DecodeOptions, cut: Cut, target: tf.Tensor, orientation: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The same window of `target` as of the image, `target_scale` times as large; and a problem.
 
