@@ -55,7 +55,7 @@ def finished(pipeline, batch=64):
 
 def after_one_epoch(loader, kept_share=None):
     if kept_share is not None:
-        kept = cursor_of(loader).built.plan.kept
+        kept = cursor_of(loader).built.plan.filling
         kept.room = int(kept_share * kept.size * kept.sample_bytes)
     for _ in loader.epoch(0):
         pass
@@ -79,7 +79,7 @@ def test_against_the_peers(race, targets, report, flowers):
         "DALI": others.dali(flowers, rotate=False),
     }
     rates = race(others.installed(contenders), 2.5)
-    smaller = 1600 * 336 * 336 * 3 / cursor_of(jpegs).built.plan.cache.memory_bytes
+    smaller = 1600 * 336 * 336 * 3 / cursor_of(jpegs).built.plan.cache.used
     least = {'cache("auto")': 5, "cache(quality=90)": 2, "echo(4)": 3.5, "no cache": 1.8}
     ratios = {name: (rates[name] / rates["hand-written"], least[name]) for name in least}
     targets(ratios | {"raw bytes over the JPEGs'": (smaller, 6)})

@@ -55,13 +55,13 @@ from .transforms.geometry import Rotate90 as Rotate90
 from .transforms.geometry import Shear as Shear
 from .transforms.geometry import Translate as Translate
 from .transforms.geometry import Zoom as Zoom
+from .transforms.keep_target import KeepTarget as KeepTarget
 from .transforms.mixing import CutMix as CutMix
 from .transforms.mixing import MixUp as MixUp
 from .transforms.output import Cast as Cast
 from .transforms.output import Lambda as Lambda
 from .transforms.output import Normalize as Normalize
 from .transforms.output import ToRange as ToRange
-from .transforms.pairs import KeepTarget as KeepTarget
 from .transforms.policies import RandAugment as RandAugment
 from .transforms.policies import TrivialAugment as TrivialAugment
 from .transforms.scans import CLAHE as CLAHE

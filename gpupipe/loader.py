@@ -19,7 +19,7 @@ from gpupipe.host.cursor import Cursor
 from gpupipe.host.resizing import resized
 from gpupipe.host.source_boxes import SourceBoxes
 from gpupipe.host.stages.bad_samples import Skipped
-from gpupipe.plan.plan import Position
+from gpupipe.plan.epoch import Position
 from gpupipe.show.explain import explain
 from gpupipe.transforms.base import Batch
 
@@ -81,12 +81,12 @@ class Loader(tf.train.experimental.PythonState, metaclass=_NamesTheWay):
             raise TypeError(
                 "A loader with repeat() is endless. Count steps, or leave repeat() out."
             )
-        if plan.steps is None:
+        if plan.epoch.steps is None:
             raise TypeError(
                 "The dataset doesn't know its size, so the loader has no len(). Iterate until it "
                 "ends, or tell it with tf.data.experimental.assert_cardinality."
             )
-        return plan.steps
+        return plan.epoch.steps
 
     def __bool__(self) -> bool:
         return True
@@ -106,21 +106,25 @@ class Loader(tf.train.experimental.PythonState, metaclass=_NamesTheWay):
         """The samples left out so far, each once, with its `index`, `path` and `reason`."""
         return self._cursor.built.host.skipped.listed()
 
-    def host_dataset(self, epoch: int | tf.Tensor = 0) -> tf.data.Dataset:
+    def host_dataset(self, epoch: int | tf.Tensor | None = None) -> tf.data.Dataset:
         """The host half: an epoch's batches, not yet augmented, each sample with its `key`.
 
-        With `repeat()`, it runs on from that epoch without end.
+        With `repeat()`, it runs on from that epoch without end. The position doesn't move.
+
+        Args:
+            epoch: Every pass gives this epoch. With None, each pass over any such dataset of this
+                loader is the next one, from 0 or from a restored state's.
         """
-        if not tf.is_tensor(epoch):
-            epoch = arguments.whole_number("epoch", epoch, 0)
-        built, plan = self._cursor.built, self._cursor.built.plan
-        is_random = plan.recipe.shuffle is not None or plan.recipe.balance or plan.is_random
-        is_first = isinstance(epoch, int) and epoch == 0
-        built.augmenter.repeats_if_mapped = is_random and is_first and not plan.recipe.repeat
-        dataset = built.host.plain(Position(epoch), built.speed, catches_errors=plan.skips)
-        if plan.recipe.repeat or plan.steps is None or plan.skips or plan.recipe.service:
+        cursor, built = self._cursor, self._cursor.built
+        host, plan, speed = built.host, built.plan, built.speed
+        if epoch is None:
+            dataset = host.epoch_by_epoch(cursor.host_passes, Position(), speed, plan.skips)
+        else:
+            epoch = epoch if tf.is_tensor(epoch) else arguments.whole_number("epoch", epoch, 0)
+            dataset = host.plain(Position(epoch), speed, catches_errors=plan.skips)
+        if plan.recipe.repeat or plan.epoch.steps is None or plan.skips or plan.recipe.service:
             return dataset
-        return dataset.apply(tf.data.experimental.assert_cardinality(plan.steps))
+        return dataset.apply(tf.data.experimental.assert_cardinality(plan.epoch.steps))
 
     def source_boxes(self, batch: Mapping[str, Any], boxes: ArrayLike) -> np.ndarray:
         """Move boxes from a batch's frame back to the pixels that its annotations refer to.

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import glob
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
 import numpy as np
@@ -15,9 +14,8 @@ from gpupipe.base import arguments, lanes
 from gpupipe.base.arguments import SizeLike
 from gpupipe.decoding.options import MAX_PIXELS, DecodeOptions
 from gpupipe.decoding.patches import Patch
-from gpupipe.device.annotations import AnnotationRules
 from gpupipe.device.augmentation import Augmentation
-from gpupipe.errors import DataError, warn
+from gpupipe.errors import DataError
 from gpupipe.host.built import build
 from gpupipe.host.cursor import Cursor
 from gpupipe.host.stats import Stats, pixel_stats
@@ -25,7 +23,7 @@ from gpupipe.loader import Loader, cursor_of
 from gpupipe.plan import settings
 from gpupipe.plan.recipe import Recipe, Selection
 from gpupipe.sources import table
-from gpupipe.sources.bands import DEFAULT_CHANNELS, channels_for, pair_of
+from gpupipe.sources.bands import channels_for
 from gpupipe.sources.selection import Group, filter_rows, fold_rows, split_rows, take_rows
 from gpupipe.sources.source import LabelMode, Labels
 from gpupipe.transforms.base import Transform
@@ -262,7 +260,7 @@ class Pipeline:
     def decode(
         self,
         size: SizeLike,
-        channels: int = DEFAULT_CHANNELS,
+        channels: int | None = None,
         dtype: str = "uint8",
         fit: Literal["stretch", "crop", "pad"] | RandomResizedCrop | Patch = "stretch",
         antialias: bool = False,
@@ -293,7 +291,8 @@ class Pipeline:
             annotated: Whether masks, boxes and keypoints refer to the pixels as `"stored"`, or to
                 the image turned `"upright"` by its EXIF orientation. By default, upright for YOLO,
                 what the stated size tells for COCO and VOC, and else stored.
-            target_scale: How many times as large as the image a pair's `target` becomes.
+            target_scale: How many times as large as the image a `target` becomes. An array
+                keeps the multiple that it has.
             shorter: With `fit="crop"`: resize the shorter side to this, and then cut the middle, as
                 torchvision does. Add `antialias=True` to match it.
             interpolation: `"bilinear"` or `"bicubic"`.
@@ -313,11 +312,6 @@ class Pipeline:
             shorter=shorter,
             interpolation=interpolation,
         )
-        if target_scale > 1 and pair_of(self._recipe.source, target_scale) is None:
-            raise ValueError(
-                f"target_scale needs a target of the images' size or {target_scale} times that, "
-                "but the source has none. Give it one with targets= or target=."
-            )
         if mask_values is not None and not self._recipe.source.has_masks:
             raise ValueError("mask_values was given, but the source has no masks.")
         return self._after("decode", decode=decode)
@@ -329,7 +323,8 @@ class Pipeline:
 
         Args:
             fn: Returns a dict with an `"image"`, and shapes that are the same for every sample.
-            cached: `fn` draws nothing, so it runs once, before any `cache` or `echo`.
+            cached: `fn` draws nothing, so it runs once, before any `cache` or `echo`. It also runs
+                before a random crop or a `Patch`, and sees the whole image at its own size.
         """
         _require_function("map", fn)
         maps = (*self._recipe.maps, fn)
@@ -385,43 +380,50 @@ class Pipeline:
     def augment(
         self,
         *transforms: Transform,
-        fill: Literal["constant", "reflect", "edge"] = "constant",
-        fill_value: float | Sequence[float] = 0,
-        mask_fill: int = 0,
-        views: int = 1,
-        min_box_visibility: float = AnnotationRules.min_box_visibility,
-        keypoint_pairs: Iterable[Sequence[int]] = (),
+        fill: Literal["constant", "reflect", "edge"] | None = None,
+        fill_value: float | Sequence[float] | None = None,
+        mask_fill: int | None = None,
+        views: int | None = None,
+        min_box_visibility: float | None = None,
+        keypoint_pairs: Iterable[Sequence[int]] | None = None,
     ) -> Pipeline:
         """Add transforms to the device stage. A second call appends.
 
+        The other arguments hold for the whole chain, so two calls can't disagree about one.
+
         Args:
             *transforms: What to do, in order.
-            fill: What shows outside the image: a `"constant"`, its `"reflect"`ion, or its `"edge"`.
-            fill_value: That constant, from 0 to 1: one number, or one for each channel.
-            mask_fill: The same for masks, such as an ignore label.
+            fill: What shows outside the image: a `"constant"` (the default), its `"reflect"`ion,
+                or its `"edge"`.
+            fill_value: That constant, from 0 to 1: one number (by default 0), or one for each
+                channel.
+            mask_fill: The same for masks, such as an ignore label. By default 0.
             views: How many independent augmentations of each sample. They lie one after another
                 along the batch, so `tf.split(batch["image"], views)` parts them.
-            min_box_visibility: A box with less than this share in view (0 to 1) becomes padding.
+            min_box_visibility: A box with less than this share in view becomes padding. By
+                default 0.1.
             keypoint_pairs: The `(left, right)` keypoints that swap under a mirror.
         """
-        added = Augmentation.checked(
-            transforms,
-            fill=fill,
-            fill_value=fill_value,
-            mask_fill=mask_fill,
-            views=views,
-            min_box_visibility=min_box_visibility,
-            keypoint_pairs=keypoint_pairs,
-        )
-        earlier = self._recipe.augmentation
-        augmentation = replace(
-            earlier,
-            transforms=earlier.transforms + added.transforms,
-            fill=_merge("fill", earlier.fill, added.fill),
-            rules=_merge("rule", earlier.rules, added.rules),
-            views=_agree("views", earlier.views, added.views, 1),
-        )
-        return self._after("augment", augmentation=augmentation)
+        given: dict[str, Any] = {
+            "fill": fill,
+            "fill_value": fill_value,
+            "mask_fill": mask_fill,
+            "views": views,
+            "min_box_visibility": min_box_visibility,
+            "keypoint_pairs": None if keypoint_pairs is None else list(keypoint_pairs),
+        }
+        given = {name: value for name, value in given.items() if value is not None}
+        earlier, chain = self._recipe.augment_arguments, self._recipe.augmentation.transforms
+        for name in given.keys() & earlier.keys():
+            one, other = (Augmentation.checked((), **{name: of[name]}) for of in (earlier, given))
+            if one != other:
+                raise ValueError(
+                    f"All augment() calls share one {name}, but got {earlier[name]!r} and "
+                    f"{given[name]!r}."
+                )
+        given = {**earlier, **given}
+        augmentation = Augmentation.checked((*chain, *transforms), **given)
+        return self._after("augment", augmentation=augmentation, augment_arguments=given)
 
     def options(
         self,
@@ -494,12 +496,7 @@ def _cache_place(where: Any) -> str:
     places = '"auto", "memory", "device"'
     if not isinstance(where, str | os.PathLike):
         raise TypeError(f"cache takes {places} or a folder, but got {where!r}.")
-    if where == "auto" and glob.glob("auto/gpupipe-v1-*/manifest.json"):
-        warn(
-            'cache("auto") is using the folder ./auto, which holds a cache from when that word '
-            'meant a folder. Write cache("./auto") to keep it, or delete it to cache in memory.'
-        )
-    elif where in ("auto", "memory", "device"):
+    if where in ("auto", "memory", "device"):
         return str(where)
     if (isinstance(where, str) and where.lower() in _NOT_FOLDERS) or "://" in os.fspath(where):
         raise ValueError(
@@ -523,21 +520,3 @@ def _once(divide: Callable[..., Sequence[np.ndarray]]) -> Callable[[int], Select
 def _require_function(call: str, fn: Any) -> None:
     if not callable(fn):
         raise TypeError(f"{call} takes a function of a sample's dict, but got {fn!r}.")
-
-
-def _agree(name: str, earlier: Any, later: Any, default: Any) -> Any:
-    if default not in (earlier, later) and earlier != later:
-        raise ValueError(
-            f"All augment() calls share one {name}, but got {earlier!r} and {later!r}."
-        )
-    return earlier if later == default else later
-
-
-def _merge(kind: str, earlier: Any, later: Any) -> Any:
-    values = {
-        f.name: _agree(
-            f"{kind} {f.name}", getattr(earlier, f.name), getattr(later, f.name), f.default
-        )
-        for f in fields(earlier)
-    }
-    return type(earlier)(**values)

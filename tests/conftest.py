@@ -32,6 +32,7 @@ _PLAIN_PAGES = ("caching", "detection", "everyday", "images", "scans", "shards",
 GROUPS = {
     "slow": [
         "training/*",
+        "combinations/*",
         "compat/test_tfa_image.py*",
         "cli/test_commands.py*",
         "cli/test_process.py*",

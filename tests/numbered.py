@@ -74,9 +74,9 @@ def plain_png(monkeypatch):
     """Stands in for the decoder, which takes seconds to trace, where only the order is tested."""
     real = Decode.work
 
-    def decode(stage, sample, run):
+    def decode(stage, sample, schema, run):
         if sample["image"].dtype != tf.string:
-            return real(stage, sample, run)
+            return real(stage, sample, schema, run)
         bad = tf.strings.length(sample["image"]) <= _CUT
         image = tf.io.decode_png(tf.where(bad, encoded(1)[0], sample["image"]), 3)
         problem = tf.where(bad, "it is cut short", "")

@@ -1,3 +1,4 @@
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -10,7 +11,10 @@ import pytest
 import tensorflow as tf
 
 import gpupipe as gp
+from gpupipe.base import lanes
+from gpupipe.errors import warn
 from gpupipe.loader import cursor_of
+from gpupipe.plan.checks import checked
 from tests.pictures import encode, graph_nodes, joined, numbered, photo, planned, write
 
 IMAGES, LABELS = numbered(10)
@@ -168,7 +172,7 @@ def test_batches_arrive_on_the_gpu_with_the_cpus_values(where):
 
 def test_a_dropped_host_dataset_frees_its_cache():
     loader = gp.from_arrays(IMAGES.copy()).cache().batch(4).build()
-    cache, dataset = weakref.ref(cursor_of(loader).built.plan.cache.reader), loader.host_dataset()
+    cache, dataset = weakref.ref(cursor_of(loader).built.plan.cache), loader.host_dataset()
     del loader
     gc.collect()
     assert order(dataset) == [*range(10)]
@@ -195,10 +199,9 @@ def test_a_forked_child_is_told_to_use_spawn():
 
 
 def test_warnings_point_at_the_users_line():
-    shuffled = gp.from_dataset(tf.data.Dataset.from_tensor_slices(np.eye(4)).shuffle(4)).batch(2)
-    feed, shrink = gp.input_fn(shuffled), gp.Augmenter(gp.Resize(2), engine="graph")
+    shrink = gp.Augmenter(gp.Resize(2), engine="graph")
     with pytest.warns(gp.PipelineWarning) as caught:
-        tf.function(lambda: feed(tf.distribute.InputContext(2, 0, 2)))()  # warns on a thread
+        tf.function(lambda: lanes.eagerly(functools.partial(warn, "on a thread")))()
         tf.function(shrink)({"image": tf.zeros([1, 16, 16, 3], tf.uint8)})
     ours = [each.filename for each in caught if each.category is gp.PipelineWarning]
     assert ours == [__file__] * 2
@@ -216,7 +219,7 @@ def test_many_classes_stay_lists_until_the_batch():
     pipeline = gp.from_arrays(np.zeros((2000, 2), np.float32), lists).split(0.5)[0].balance()
     tracemalloc.start()
     try:
-        planned(pipeline.batch(3)).checked()
+        checked(planned(pipeline.batch(3)))
         assert tracemalloc.get_traced_memory()[1] < 2000 * 50_000 / 10
     finally:
         tracemalloc.stop()

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 import gpupipe as gp
 from benchmarks.exported.folder import LARGE_STORE, STANDARD, Arrays
+from gpupipe.base.schema import Entry, Schema
 from gpupipe.device.annotations import AnnotationRules
 from gpupipe.device.augmentation import Augmentation
-from gpupipe.device.target import Pair
 from gpupipe.device.warp import FILLS
 from gpupipe.device.window import WINDOW
 from gpupipe.transforms.base import Transform
@@ -51,9 +52,12 @@ def timed_cases() -> list[Case]:
     ]
 
 
+_FROM_FILES = Schema({"target": Entry("target", tf.uint8, becomes_unit=True)})
+
+
 def _stage(*transforms: Transform, **options: Any) -> Augmentation:
     stage = Augmentation.checked(transforms, keypoint_pairs=[(0, 1)], **options)
-    return replace(stage, classes=CLASSES, pair=Pair(from_files=True))
+    return replace(stage, classes=CLASSES, given=_FROM_FILES)
 
 
 def _floats(values: np.ndarray) -> np.ndarray:
@@ -128,7 +132,7 @@ def _geometry() -> Iterator[Case]:
     yield Case("uint16, int32 mask", stage, _plain(deep) | _mask("int32"))
     yield Case("uint16, CLAHE", _stage(gp.CLAHE(tiles=3)), _plain(deep[..., :1]))
     yield Case("float32, bool mask", stage, _plain(_floats(IMAGES / 255)) | _mask("bool"))
-    yield Case("larger target", replace(stage, pair=Pair(2, True)), _plain() | _target(2))
+    yield Case("larger target", stage, _plain() | _target(2))
     detection = _stage(gp.Mosaic(), gp.RandomIoUCrop(24), gp.FlipLeftRight())
     numbered = replace(detection, rules=AnnotationRules(instances=True))
     yield Case("instance masks", numbered, _plain() | _mask() | _objects())

@@ -132,7 +132,8 @@ def _transforms(made: Built, bare: bool, seconds: float) -> list[dict[str, Any]]
     from gpupipe.tools.bench.transform_rates import catalogue, measure_transforms
 
     plan = made.plan
-    chosen = catalogue(plan.decode.size) if bare and plan.decode else plan.augmentation.transforms
+    decode = plan.recipe.decode
+    chosen = catalogue(decode.size) if bare and decode else plan.augmentation.transforms
     with working("Timing each transform") as update:
         return measure_transforms(made, chosen, seconds, update)
 

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import bridge
+from gpupipe.base.schema import COORDINATES, Axis, Entry, Schema, axes_of
 from gpupipe.decoding import resize
 from gpupipe.decoding.codecs import Codecs
 from gpupipe.decoding.graph import pixels
 from gpupipe.decoding.label_frame import LabelFrame, LabelFrames
 from gpupipe.decoding.options import WHOLE, DecodeOptions
 from gpupipe.decoding.resize import Cut
-from gpupipe.decoding.target import fit_target
-from gpupipe.device.annotations import ANNOTATIONS, COORDINATES
+from gpupipe.decoding.target import ONLY_ENLARGED, fit_target
 from gpupipe.sources.bands import bands_among
 from gpupipe.sources.reading import PROBLEM, Sample
 
@@ -26,24 +27,68 @@ TRIES = "_tries"  # a sample's entry: the draws of its random crops
 PLACEMENT = "_placement"
 FRAME = "_frame"  # a sample's entry: its `upright_frame`, for a crop that is drawn later
 
-
-def _of_each_view(has_target: bool) -> tuple[str, ...]:
-    return ("image", *ANNOTATIONS, PLACEMENT, *["target"] * has_target)
+_PLACEMENT = Entry("internal", tf.float32, (2, 3))
 
 
-def join_views(views: Sequence[Sample], has_target: bool) -> Sample:
-    """One sample whose image and targets have an axis of views in front."""
+def join_views(views: Sequence[Sample], names: Iterable[str]) -> Sample:
+    """One sample, in which the named entries have an axis of views in front."""
     if len(views) == 1:
         return views[0]
-    framed = [name for name in _of_each_view(has_target) if name in views[0]]
-    return views[0] | {name: tf.stack([view[name] for view in views]) for name in framed}
+    return views[0] | {name: tf.stack([view[name] for view in views]) for name in names}
 
 
-def split_views(sample: Sample, count: int, has_target: bool) -> list[Sample]:
-    if count == 1:
-        return [sample]
-    framed = [name for name in _of_each_view(has_target) if name in sample]
-    return [sample | {name: sample[name][view] for name in framed} for view in range(count)]
+def framed(schema: Schema, decode: DecodeOptions | None, axes: tuple[Axis, ...] = ()) -> Schema:
+    """After its pictures are cut to `decode`'s size, once for each place on `axes`.
+
+    With no `decode` they stay whole. Either way, boxes and keypoints wait for their `PLACEMENT`.
+    """
+    if PLACEMENT in schema or schema.named(*COORDINATES):
+        schema = schema.adding({PLACEMENT: replace(_PLACEMENT, axes=axes)})
+    if decode is None:
+        size: Any = schema.frame
+        own = {name: schema[name] for name in schema.pictures}
+        if None not in size:
+            return schema.adding({name: entry.resized(size, ()) for name, entry in own.items()})
+        return schema.adding(
+            {k: replace(e, shape=(None, None, *e.shape[2:])) for k, e in own.items()}
+        )
+    schema = schema.changing(schema.named("target"), scale=target_scale(schema, decode))
+    return schema.adding({k: schema[k].resized(decode.size, axes) for k in schema.pictures})
+
+
+def target_scale(schema: Schema, decode: DecodeOptions) -> int:
+    """How many times as large as the image the target becomes. By default, as it is stored."""
+    asked, stored = decode.target_scale, [schema[name].scale for name in schema.named("target")]
+    if asked > 1 and not {1, asked}.issuperset(stored or [0]):
+        raise ValueError(
+            f"target_scale needs a target of the images' size or {asked} times that, but the "
+            "source has none. Give it one with targets= or target=."
+        )
+    is_known = stored and schema["target"].storage == "raw" and None not in schema["target"].shape
+    if decode.patch and is_known and stored[0] < asked:
+        raise ValueError(
+            f"The targets have their images' size, but target_scale is {asked}{ONLY_ENLARGED}."
+        )
+    return max([asked, *stored])
+
+
+def _check_arrays(decode: DecodeOptions, given: Schema) -> None:
+    image = given["image"]
+    if image.storage == "file":
+        return
+    is_pixels = image.dtype in (tf.uint8, tf.uint16) or image.dtype.is_floating
+    channels = (*image.shape, 1)[2] if given.frame else None
+    if channels is None or not is_pixels:
+        raise ValueError(
+            "decode needs encoded files, or uint8, uint16 or float images with a known count "
+            f"of channels, but each sample is {image.shape} of {image.dtype.name}. "
+            "For features, leave decode out."
+        )
+    if channels not in ((1, 2, 3, 4) if decode.is_picture else (decode.channels,)):
+        raise ValueError(
+            f"The images have {channels} channels, but decode asks for {decode.channels}. "
+            f"Give decode(channels={channels})."
+        )
 
 
 def _first(*problems: tf.Tensor | None) -> tf.Tensor:
@@ -55,24 +100,59 @@ class Decoder:
     """`target` says how to decode the second image's files, if the source has any."""
 
     def __init__(
-        self, codecs: Codecs, mask_fill: int, notes_frame: bool, target: DecodeOptions | None = None
+        self, codecs: Codecs, notes_frame: bool, target: DecodeOptions | None = None
     ) -> None:
         self._notes_frame, self._target = notes_frame, target
-        self._codecs, self._decode, self._mask_fill = codecs, codecs.decode, mask_fill
+        self._codecs, self._decode = codecs, codecs.decode
         self._frames = LabelFrames(codecs.source, codecs.decode.annotated, codecs.has_python)
         self._further: list[Codecs] = []
 
-    def __call__(self, sample: Sample) -> Sample:
+    def output(self, given: Schema, views: int) -> Schema:
+        """What `__call__` makes of such samples, when their `TRIES` are for so many views."""
+        decode, objects = self._decode, self._codecs.source.objects
+        _check_arrays(decode, given)
+        bands = bands_among(given)[1:] if given["image"].storage == "file" else []
+        schema, frame = given.without(TRIES, *bands), given.frame or (None, None)
+        made = {"image": Entry("image", tf.as_dtype(decode.dtype), (*frame, decode.channels))}
+        if objects is not None and objects.masks:
+            made["mask"] = Entry(
+                "mask", tf.as_dtype(objects.masks.dtype), frame, pad=given.mask_fill
+            )
+        elif "mask" in given and given["mask"].storage == "file":
+            made["mask"] = Entry("mask", self._codecs.mask_type, frame, pad=given.mask_fill)
+        if self._target is not None:
+            dtype, shape = tf.as_dtype(self._target.dtype), (None, None, self._target.channels)
+            made["target"] = Entry("target", dtype, shape, becomes_unit=True)
+        schema = schema.adding(made | {PROBLEM: Entry("internal", tf.string)})
+        if self._notes_frame:
+            schema = schema.adding({FRAME: Entry("internal", tf.float32, (4,))})
+        if objects is not None:
+            schema = schema.adding({PLACEMENT: _PLACEMENT})
+        if decode.fit == WHOLE:
+            return framed(schema, None)
+        if decode.fit not in ("stretch", "crop", "pad") or frame != decode.size or decode.shorter:
+            schema.require_no_stray("decode's resize or crop")
+        schema = framed(schema, decode, axes_of(view=views))
+        # A field that has the decoded size lines up only with an image that was merely stretched.
+        fields = {name: schema[name].spec for name in schema.named("label", "field")}
+        sized = schema.receiving(fields)
+        if decode.fit != "stretch":
+            moved = [name for name in fields if sized[name].role == "target"]
+            sized.changing(moved, role="stray").require_no_stray("decode's crop")
+        return sized
+
+    def __call__(self, sample: Sample, mask_fill: int) -> Sample:
         """The decoded sample, with its `PROBLEM`."""
         sample = dict(sample)
         tries = tf.unstack(sample.pop(TRIES)) if TRIES in sample else [None]
         if "mask" in sample and sample["mask"].dtype == tf.string:
             mask, problem = self._codecs.mask(sample["mask"], sample["index"])
             sample |= {"mask": mask[..., 0], PROBLEM: _first(sample.get(PROBLEM), problem)}
-        views = [self._view(sample, view_tries) for view_tries in tries]
-        return join_views(views, self._decode.has_target)
+        views = [self._view(sample, view_tries, mask_fill) for view_tries in tries]
+        own = ("image", "mask", PLACEMENT, *["target"] * self._decode.has_target)
+        return join_views(views, views[0].keys() & own)
 
-    def _view(self, sample: Sample, tries: tf.Tensor | None) -> Sample:
+    def _view(self, sample: Sample, tries: tf.Tensor | None, mask_fill: int) -> Sample:
         decode, objects = self._decode, self._codecs.source.objects
         bands = bands_among(sample) if sample["image"].dtype == tf.string else []
         if len(bands) > 1:
@@ -89,7 +169,7 @@ class Decoder:
         result = sample | {"image": resize.fit_image(decode, cut)}
         result[PROBLEM] = _first(problem, sample.get(PROBLEM))
         if "mask" in sample:
-            result["mask"], problem = self._mask(sample["mask"], cut, frame)
+            result["mask"], problem = self._mask(sample["mask"], cut, frame, mask_fill)
             result[PROBLEM] = _first(result[PROBLEM], problem)
         if decode.has_target:
             result["target"], problem = self._fit_target(sample, cut)
@@ -172,25 +252,14 @@ class Decoder:
     def _cut_array(self, image: tf.Tensor, tries: tf.Tensor | None) -> tuple[Cut, tf.Tensor]:
         decode = self._decode
         image = image[..., None] if image.shape.rank == 2 else image
-        is_pixels = image.dtype in (tf.uint8, tf.uint16) or image.dtype.is_floating
-        counts = (1, 2, 3, 4) if decode.is_picture else (decode.channels,)
-        if is_pixels and image.shape.rank == 3 and image.shape[2] not in (None, *counts):
-            raise ValueError(
-                f"The images have {image.shape[2]} channels, but decode asks for "
-                f"{decode.channels}. Give decode(channels={image.shape[2]})."
-            )
-        if image.shape.rank != 3 or image.shape[2] is None or not is_pixels:
-            raise ValueError(
-                "decode needs encoded files, or uint8, uint16 or float images with a known count "
-                f"of channels, but each sample is {image.shape} of {image.dtype.name}. "
-                "For features, leave decode out."
-            )
         cut = resize.cut_from(decode, image, tf.constant(1), tries)
         converted = pixels.convert(decode, cut.pixels)
         return cut._replace(pixels=converted), pixels.range_problem(decode, image)
 
-    def _mask(self, mask: tf.Tensor, cut: Cut, labelled: LabelFrame) -> tuple[tf.Tensor, tf.Tensor]:
-        decode, fill = self._decode, self._mask_fill
+    def _mask(
+        self, mask: tf.Tensor, cut: Cut, labelled: LabelFrame, fill: int
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        decode = self._decode
         frame, stated = (tf.cast(each, tf.int32) for each in (labelled.own, labelled.size))
         size = tf.shape(mask)[:2]
 

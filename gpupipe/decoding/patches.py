@@ -64,7 +64,7 @@ def grid(frame: tf.Tensor, size: Size, overlap: int) -> tf.Tensor:
 
 
 def corners_with_foreground(
-    planes: tf.Tensor, background: int, places: tf.Tensor, size: Size, least: float
+    planes: tf.Tensor, background: float, places: tf.Tensor, size: Size, least: float
 ) -> tf.Tensor:
     """For each row of `places`, any of the windows with a share of `least` above `background`."""
     needed = math.ceil(least * size[0] * size[1] - 1e-6)

@@ -253,7 +253,7 @@ def fit_mask(
     `mask` has channels, and covers the image at any size. The orientation `turn` brings it upright.
     """
     mask = upright(mask, turn)
-    if decode.fit != WHOLE or scale > 1:
+    if decode.fit != WHOLE:
         return _framed(decode, _sampled(decode, cut, mask, scale), fill, scale, mask.shape[2])
     is_full_size = tf.equal(
         tf.cast(tf.shape(mask)[:2], tf.float32), _swap(cut.frame, cut.orientation)

@@ -6,10 +6,14 @@ import tensorflow as tf
 
 from gpupipe.base.bridge import out_of_line
 from gpupipe.decoding import resize
-from gpupipe.decoding.options import DecodeOptions
+from gpupipe.decoding.options import WHOLE, DecodeOptions
 from gpupipe.decoding.resize import Cut
 from gpupipe.transforms.keep_target import holds_classes
 
+ONLY_ENLARGED = (
+    ". Patch cuts at each file's own resolution, so the image must be that much smaller. "
+    "map(fn, cached=True) can shrink it"
+)
 # For each EXIF orientation, the one that undoes it.
 _UNDOING = [0, 1, 2, 3, 4, 5, 8, 7, 6]
 
@@ -29,7 +33,8 @@ def fit_target(
     turned = out_of_line(lambda: resize.upright(resize.upright(given, orientation), undo))
     planes = tf.cond(is_stored_alike, lambda: given, turned)
     frame, own = tf.cast(cut.frame, tf.int32), tf.shape(planes)[:2]
-    times = tf.where(own[0] > frame[0], scale, 1)
+    # A patch keeps its image's resolution, so a target of the same size would only be enlarged.
+    times = tf.where((own[0] > frame[0]) | bool(decode.patch), scale, 1)
 
     def mismatch() -> tuple[tf.Tensor, tf.Tensor]:
         text = tf.strings.format(
@@ -37,12 +42,16 @@ def fit_target(
         )
         hint = "; for a target that is n times as large, give decode(target_scale=n)"
         blank = tf.zeros([*tf.unstack(frame * times), given.shape[2]], given.dtype)
-        return blank, text + (hint if scale == 1 else f" and target_scale is {scale}")
+        if scale > 1:
+            hint = f" and target_scale is {scale}" + (ONLY_ENLARGED if decode.patch else "")
+        return blank, text + hint
 
     fits = tf.reduce_all(tf.equal(own, frame * times))
     planes, problem = tf.cond(fits, lambda: (planes, tf.constant("")), mismatch)
     planes.set_shape([None, None, given.shape[2]])
-    if holds_classes(planes.dtype):
+    if decode.fit == WHOLE:
+        planes = resize.upright(planes, cut.orientation)
+    elif holds_classes(planes.dtype):
         planes = resize.fit_mask(decode, cut, planes, 0, cut.orientation, scale)
     else:
         factor = tf.cast(times, tf.float32)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
+from gpupipe.base.schema import COORDINATES
 from gpupipe.device import sampling
 from gpupipe.device.mapping import Mapping
 from gpupipe.device.warp import Fill
 from gpupipe.transforms.base import Batch, per_sample
 
-COORDINATES = ("boxes", "box_labels", "keypoints")
 ANNOTATIONS = ("mask", *COORDINATES)
 
 # In pixels. Rounding must not push what lies on the frame's edge out of it, nor pull it in.
@@ -77,6 +77,11 @@ def _precise(coordinates: tf.Tensor) -> tf.Tensor:
     return coordinates if coordinates.dtype == tf.float64 else tf.cast(coordinates, tf.float32)
 
 
+def _sides(mapping: Mapping, dtype: tf.DType) -> list[tf.Tensor | int]:
+    """The frame's height and width. Those of a whole image are known only at run time."""
+    return [tf.cast(side, dtype) if tf.is_tensor(side) else side for side in mapping.size]
+
+
 def _around_outlines(boxes: tf.Tensor, mapping: Mapping) -> tuple[list[tf.Tensor], tf.Tensor]:
     """x0, y0, x1, y1 around each moved outline, and whether the box is one."""
     boxes = _precise(boxes)
@@ -94,7 +99,7 @@ def _around_outlines(boxes: tf.Tensor, mapping: Mapping) -> tuple[list[tf.Tensor
 def _move_boxes(boxes: tf.Tensor, mapping: Mapping, least: float) -> tuple[tf.Tensor, tf.Tensor]:
     """The boxes around the moved outlines, clipped, and whether enough of each is in view."""
     whole, real = _around_outlines(boxes, mapping)
-    limits = mapping.size[::-1] * 2
+    limits = _sides(mapping, whole[0].dtype)[::-1] * 2
     seen = [tf.minimum(tf.maximum(v, 0), n) for v, n in zip(whole, limits, strict=True)]
     (width, height), (across, down) = ((b[2] - b[0], b[3] - b[1]) for b in (whole, seen))
     enough = (across + _ROUNDING) * (down + _ROUNDING) >= least * width * height
@@ -109,7 +114,7 @@ def _move_keypoints(
     points = _precise(tf.expand_dims(keypoints, 1) if single else keypoints)
     x, y, visible = tf.unstack(points, axis=-1)
     x, y = mapping.forward(x, y)
-    height, width = mapping.size
+    height, width = _sides(mapping, x.dtype)
     inside = (tf.minimum(x, y) >= -_ROUNDING) & (tf.maximum(x - width, y - height) <= _ROUNDING)
     points = tf.stack([x, y, visible * tf.cast(inside, visible.dtype)], axis=-1)
     if pairs:

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from collections.abc import Mapping as Entries
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import arguments
 from gpupipe.base.draws import Draws, fold
-from gpupipe.device.annotations import ANNOTATIONS, AnnotationRules, move_coordinates, warp_mask
+from gpupipe.base.schema import COORDINATES, PICTURES, Schema, axes_of
+from gpupipe.device.annotations import ANNOTATIONS, AnnotationRules, move_coordinates
 from gpupipe.device.detection import objects
 from gpupipe.device.mapping import Mapping
 from gpupipe.device.rehearsal import pooled_draws
 from gpupipe.device.sampling import Backend
-from gpupipe.device.target import Pair, has_pair, warp_target
-from gpupipe.device.warp import FILLS, Fill, to_unit, warp_image, white_of
-from gpupipe.device.window import WINDOW, warp_window, window_mapping
+from gpupipe.device.target import warp_target
+from gpupipe.device.warp import FILLS, Fill, to_unit, white_of
+from gpupipe.device.window import WINDOW, warp_pixels, window_mapping
 from gpupipe.transforms import base
 from gpupipe.transforms.base import Batch, Step, Transform
 from gpupipe.transforms.detection import Mosaic
@@ -40,7 +43,7 @@ class Augmentation:
     views: int = 1
     classes: int | None = None  # how many, for mixing integer labels
     window_size: arguments.Size | None = None  # what a batch's `WINDOW` is stretched to
-    pair: Pair | None = None  # with None, a `target` is an image if it is shaped like one
+    given: Schema = Schema()  # noqa: RUF009 (what a pipeline's host half delivers)
 
     @classmethod
     def checked(
@@ -88,39 +91,49 @@ class Augmentation:
         """Whether a result shows other samples too, mixed in or as a mosaic's tiles."""
         return any(step.mixes or _is_mosaic(step) for step in self.outline())
 
-    def inputs(self, batch: Entries[str, Any] | None = None) -> tuple[str, ...]:
-        """The entries that `run` reads, of this batch or its specs. The rest pass by."""
-        pair = ("target",) if batch and has_pair(batch, self.pair) else ()
+    def inputs(self, schema: Schema) -> tuple[str, ...]:
+        """The entries that `run` reads, where a batch has them. The rest pass by."""
         window = (WINDOW,) if self.window_size else ()
-        return (
-            "image",
-            "key",
-            *window,
-            *ANNOTATIONS,
-            *pair,
-            *(("label", "weight") if self.joins() else ()),
-        )
+        mixed = ("label", "weight") if self.joins() else ()
+        return ("image", "key", *window, *ANNOTATIONS, *schema.named("target"), *mixed)
+
+    def schema_of(self, batch: Entries[str, Any]) -> Schema:
+        """What a batch's arrays are. Those that aren't as `given` get their roles now."""
+        specs = {name: spec for name, value in batch.items() if (spec := _row_of(value))}
+        known = [
+            k for k, s in specs.items() if k in self.given and s.shape == self.given[k].spec.shape
+        ]
+        new = {k: s for k, s in specs.items() if k not in known or "image" not in known}
+        schema = self.given.without(*(name for name in self.given if name not in specs))
+        if not new:
+            return schema
+        if not (self.views > 1 and "image" in specs and specs["image"].shape.rank == 4):
+            return schema.receiving(new)
+        # Each view brings its own image, and so also all that moves with the image.
+        inner = {k: tf.TensorSpec(s.shape[1:], s.dtype) for k, s in new.items() if s.shape.rank}
+        framed = schema.receiving(inner)
+        views = [k for k in framed.named(*PICTURES, *COORDINATES, "stray") if k in new]
+        axes = axes_of(view=self.views)
+        return schema.receiving(new, ()).adding({k: replace(framed[k], axes=axes) for k in views})
 
     def run(self, batch: Batch, fused: bool, cpu: bool = False) -> Batch:
         """Augment a batch of `inputs`. `fused` says that XLA will compile it, for a `cpu` or not.
 
-        With several views the results lie one after another, and an image of rank 5 brings its
-        own pixels and targets for each.
+        With several views the results lie one after another.
         """
         with tracing_for(gpu=not cpu):
             return self._run_views(batch, Backend(fused, cpu))
 
     def _run_views(self, batch: Batch, backend: Backend) -> Batch:
+        schema = self.schema_of(batch)
+        if "target" in schema and schema["target"].becomes_unit:
+            batch = batch | {"target": to_unit(batch["target"], white_of(batch["target"].dtype))}
         if self.views == 1:
             return self._run_view(batch, backend)
         views = []
         for view in range(self.views):
-            own = {"key": fold(batch["key"], view)}
-            if WINDOW in batch:
-                own[WINDOW] = batch[WINDOW][:, view]
-            if batch["image"].shape.rank == 5:
-                framed = batch.keys() & {"image", "target", *ANNOTATIONS}
-                own |= {name: batch[name][:, view] for name in framed}
+            own = {k: batch[k][:, view] for k in (*schema.along("view"), WINDOW) if k in batch}
+            own["key"] = fold(batch["key"], view)
             views.append(self._run_view(batch | own, backend))
         return {name: tf.concat([view[name] for view in views], 0) for name in views[0]}
 
@@ -134,8 +147,6 @@ class Augmentation:
             draws = Draws(keys)
         steps = base.unfold(self.transforms, draws)
         _check_order(steps)
-        if "target" in batch and self.pair and self.pair.from_files:
-            batch["target"] = to_unit(batch["target"], white_of(batch["target"].dtype))
         if WINDOW in batch and not _takes_window(steps):
             batch = self._warp(batch, [], backend)
             if steps and steps[0].moves:
@@ -164,7 +175,7 @@ class Augmentation:
             batch |= step.transform._mix(batch, unmixed, step, self.classes)  # noqa: SLF001
         return batch
 
-    def _warp(self, batch: Batch, steps: Iterable[Step], backend: Backend) -> Batch:
+    def _warp(self, batch: Batch, steps: Sequence[Step], backend: Backend) -> Batch:
         batch, image, window = dict(batch), batch["image"], None
         base.per_channel("fill_value", self.fill.value, image)
         size = (image.shape[1], image.shape[2])
@@ -174,14 +185,24 @@ class Augmentation:
             size = window.size
         batch, mapping = objects.gather_geometry(batch, Mapping(size, size), steps, self.rules)
         batch |= move_coordinates(batch, mapping, self.rules)
+        # Bilinear sampling reads two pixels each way, so a stronger reduction needs more samples.
+        reduced = mapping.size if any(step.averages for step in steps) else size
+        fineness = math.ceil(max(np.divide(image.shape[1:3], reduced)) / 2)
+        way = window, mapping, self.fill, backend, fineness
         if "target" in batch:
-            batch["target"] = warp_target(batch["target"], window, mapping, self.fill, backend)
-        if window is not None:
-            return batch | warp_window(batch, window, mapping, self.fill, backend)
-        batch["image"] = warp_image(image, mapping, self.fill, backend)
-        if "mask" in batch:
-            batch["mask"] = warp_mask(batch["mask"], mapping, self.fill, backend)
-        return batch
+            batch["target"] = warp_target(batch["target"], *way)
+        return batch | warp_pixels(batch, *way)
+
+
+def _row_of(value: Any) -> tf.TensorSpec | None:
+    """None for what isn't a dense array with a row for each sample."""
+    if isinstance(value, np.ndarray) and value.ndim:
+        return tf.TensorSpec(
+            value.shape[1:], value.dtype if value.dtype.kind in "biuf" else tf.string
+        )
+    if isinstance(value, tf.Tensor | tf.TensorSpec) and value.shape.rank:
+        return tf.TensorSpec(value.shape[1:], value.dtype)
+    return None
 
 
 def _passes(steps: Sequence[Step]) -> Iterator[list[Step]]:

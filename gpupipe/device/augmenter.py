@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from gpupipe.base import arguments, lanes
 from gpupipe.base.draws import fold
-from gpupipe.base.lanes import callers, plain_shapes
+from gpupipe.base.lanes import plain_shapes
+from gpupipe.base.schema import Schema
 from gpupipe.base.tracing import traced
 from gpupipe.device import placement
 from gpupipe.device.annotations import AnnotationRules
@@ -21,8 +22,6 @@ from gpupipe.device.contract import as_tensor, check_batch, warn_of_aliasing
 from gpupipe.device.engines import ENGINES, Engine, choose_engine
 from gpupipe.device.recycling import recycles
 from gpupipe.device.store import DeviceStore
-from gpupipe.device.target import has_pair
-from gpupipe.errors import warn
 from gpupipe.transforms.base import Batch, Transform
 
 ROW = "cache_row"  # stands in a host batch for what a `DeviceStore` holds
@@ -78,7 +77,7 @@ class Augmenter:
         store: DeviceStore | None,
     ) -> None:
         self._augmentation = augmentation
-        self._inputs = augmentation.inputs()
+        self._inputs = augmentation.inputs(Schema())
         self._wanted = arguments.one_of("engine", engine, ("auto", *ENGINES))
         self._device = None if device is None else placement.find_device(device)
         self._batch_size = batch_size
@@ -86,7 +85,6 @@ class Augmenter:
         self._store = store
         self._engine: Engine | None = None
         self._inlined = False
-        self.repeats_if_mapped = False  # whether its loader's `host_dataset` is stuck on epoch 0
         self._frames: set[arguments.Size] = set()
         self._draws = any(not step.is_fixed for step in augmentation.outline())
 
@@ -97,7 +95,7 @@ class Augmenter:
         Args:
             batch: `image` is `[batch, height, width, channels]`: uint8, uint16, or floats from 0
                 to 1. `mask`, `boxes`, `box_labels` and `keypoints` move with it, and so does a
-                `target` of its height and width.
+                `target` of its height and width, or a whole multiple of them.
             seed: A new integer for each step. Draws depend on it and on each sample's `index`, or
                 without one on its row. A loader's host batches bring a `key` and need no seed.
         """
@@ -106,11 +104,6 @@ class Augmenter:
             raise TypeError(
                 f'An Augmenter takes a dict like {{"image": images}}, not {type(batch).__name__}.'
             )
-        if self.repeats_if_mapped and seed is None and callers.in_dataset_map():
-            warn(
-                "Every pass over host_dataset().map(augmenter) repeats the same order and draws, "
-                "and augments on the CPU. For model.fit, use loader.dataset()."
-            )
         with placement.scope(self._device):
             tensors = {
                 name: as_tensor(name, value) if name in self._inputs else value
@@ -118,21 +111,28 @@ class Augmenter:
             }
             if self._store is not None and ROW in tensors:
                 tensors |= self._store.gather(tensors.pop(ROW))
-            if not check_batch(tensors, self._augmentation):
+            schema = self._augmentation.schema_of(tensors)
+            if not check_batch(tensors, schema, self._augmentation):
                 return {name: value for name, value in tensors.items() if name != "key"}
-            frame = self._augmentation.window_size or tuple(tensors["image"].shape[-3:-1])
+            frame: Any = self._augmentation.window_size or schema.frame
             if frame not in self._frames:
                 warn_of_aliasing(self._augmentation, frame)
                 warn_of_clipping(self._augmentation, [*frame, tensors["image"].shape[-1]])
                 self._frames.add(frame)
             tensors["key"] = self._keys(tensors, seed)
             inputs = {name: tensors.pop(name) for name in self._inputs if name in tensors}
-            if has_pair(inputs | tensors, self._augmentation.pair):
-                inputs["target"] = as_tensor("target", tensors.pop("target"))
+            inputs |= {name: as_tensor(name, tensors.pop(name)) for name in schema.named("target")}
             result = self._run(inputs)
             views = self._augmentation.views
             if views > 1:
-                tensors = {name: _repeated(name, value, views) for name, value in tensors.items()}
+                own = {
+                    k: tf.concat(tf.unstack(tensors[k], views, 1), 0)
+                    for k in schema.along("view")
+                    if k in tensors
+                }
+                tensors = {
+                    k: _repeated(k, v, views) for k, v in tensors.items() if k not in own
+                } | own
             return result | tensors
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Collection
 from typing import Any
@@ -12,12 +13,14 @@ import tensorflow as tf
 from gpupipe.base import lanes
 from gpupipe.base.arguments import Size
 from gpupipe.base.draws import Draws, fold
+from gpupipe.base.schema import COORDINATES, PICTURES, Schema
 from gpupipe.device import placement
 from gpupipe.device.annotations import ANNOTATIONS
 from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.mapping import Mapping
 from gpupipe.errors import warn
 from gpupipe.transforms.base import Batch, unfold
+from gpupipe.transforms.detection import Mosaic
 from gpupipe.transforms.filters import Erase, GaussianNoise
 from gpupipe.transforms.keep_target import KeepTarget
 from gpupipe.transforms.output import Rescale
@@ -36,13 +39,13 @@ def as_tensor(name: str, value: Any) -> tf.Tensor:
         ) from error
 
 
-def check_batch(batch: Batch, augmentation: Augmentation) -> bool:
+def check_batch(batch: Batch, schema: Schema, augmentation: Augmentation) -> bool:
     """Raise if `stage` can't run on the batch. False for features, which pass untouched."""
     if "image" not in batch:
         raise ValueError(f'The batch needs an "image", but has only {sorted(batch)}.')
     image = batch["image"]
     pixels = image.dtype in (tf.uint8, tf.uint16) or image.dtype.is_floating
-    per_view = augmentation.views > 1 and image.shape.rank == 5
+    per_view = "image" in schema.along("view")
     if not pixels or image.shape.rank != 4 + per_view:
         if not augmentation.transforms and augmentation.views == 1:
             return False
@@ -60,11 +63,20 @@ def check_batch(batch: Batch, augmentation: Augmentation) -> bool:
             f"Images of {image.shape} must have views={augmentation.views} on their second axis."
         )
     _check_rows(batch, image.shape[:-3])
-    _check_targets(batch, image.shape[:-1])
+    _check_annotations(batch, image.shape[:-1])
     _check_fill(augmentation, image.dtype)
-    if "target" in batch:
-        _check_pair(batch, augmentation)
+    if "target" in batch and any(map(_keeps_target, augmentation.transforms)):
+        raise ValueError(
+            'KeepTarget makes the batch\'s "target", but it already has one. Leave KeepTarget out, '
+            "or rename the field or column."
+        )
+    require_all_to_follow(schema, augmentation)
     return True
+
+
+def require_all_to_follow(schema: Schema, augmentation: Augmentation) -> None:
+    if schema.named("stray") and (augmentation.warps() or augmentation.mixes()):
+        schema.require_no_stray("augment's geometry or mixing")
 
 
 def _check_rows(batch: Batch, lead: tf.TensorShape) -> None:
@@ -84,7 +96,7 @@ def _check_rows(batch: Batch, lead: tf.TensorShape) -> None:
             )
 
 
-def _check_targets(batch: Batch, frame: tf.TensorShape) -> None:
+def _check_annotations(batch: Batch, frame: tf.TensorShape) -> None:
     lead = frame.rank - 2
     if "mask" in batch:
         shape = batch["mask"].shape
@@ -109,24 +121,6 @@ def _check_targets(batch: Batch, frame: tf.TensorShape) -> None:
             )
 
 
-def _check_pair(batch: Batch, augmentation: Augmentation) -> None:
-    if any(map(_keeps_target, augmentation.transforms)):
-        raise ValueError(
-            'KeepTarget makes the batch\'s "target", but it already has one. Leave KeepTarget out, '
-            "or rename the field or column."
-        )
-    if augmentation.pair is None:
-        return
-    image, target = batch["image"].shape, batch["target"].shape
-    (height, width), own = image[-3:-1], target[image.rank - 3 : image.rank - 1].as_list()
-    scale = own[0] // height if own else 0
-    if own != [height * scale, width * scale] and (augmentation.warps() or augmentation.mixes()):
-        raise ValueError(
-            f"Targets of {target} can't follow images of {image}: they must have their size, or a "
-            "whole multiple of it. A map that resizes one must resize the other."
-        )
-
-
 def _keeps_target(transform: Any) -> bool:
     inner = getattr(transform, "transforms", ())
     return isinstance(transform, KeepTarget) or any(map(_keeps_target, inner))
@@ -143,9 +137,19 @@ def _check_fill(augmentation: Augmentation, dtype: tf.DType) -> None:
         )
 
 
-def warn_if_target_is_spoilt(augmentation: Augmentation, y: Collection[str]) -> None:
-    """`y` names the entries that a model is to predict."""
-    for step in augmentation.outline() if "image" in y else ():
+def check_examples(augmentation: Augmentation, x: Collection[str], y: Collection[str]) -> None:
+    """`x` and `y` name the entries that a model takes, and those that it is to predict."""
+    steps, given = augmentation.outline(), augmentation.given
+    mosaics = [step for step in steps if isinstance(step.transform, Mosaic)]
+    for step in [*mosaics, *(step for step in steps if step.mixes)][:1] if y else ():
+        mixed = [*given.named(*PICTURES, *COORDINATES), "index", "weight", *["label"] * step.mixes]
+        for name in (name for name in (*y, *x) if name in given and name not in mixed):
+            raise ValueError(
+                f"{type(step.transform).__name__} puts several samples into one image, but "
+                f"{name!r} stays that of the first, so the model would learn from pairs that don't "
+                "match. Leave one of the two out."
+            )
+    for step in steps if "image" in y else ():
         if isinstance(step.transform, GaussianNoise | Erase):
             name = type(step.transform).__name__
             return warn(
@@ -173,11 +177,10 @@ def _least_shrink(augmentation: Augmentation, frame: Size) -> float:
         for moves, group in itertools.groupby(steps, lambda step: step.moves):
             if not moves:
                 continue
-            mapping = Mapping(frame, frame)
-            for step in group:
-                mapping = mapping.then(step)
+            moving = list(group)
+            mapping = functools.reduce(Mapping.then, moving, Mapping(frame, frame))
             frame = mapping.size
-            if not mapping.exact:
+            if not (mapping.exact or any(step.averages for step in moving)):
                 x, y = np.array([[[[0, 1, 0]]], [[[0, 0, 1]]]], np.float32)
                 x, y = mapping.backward(
                     tf.constant(x + frame[1] / 2), tf.constant(y + frame[0] / 2)

@@ -59,6 +59,12 @@ class Mapping:
             shows_fill=self.shows_fill or transform._shows_fill(self.size),  # noqa: SLF001
         )
 
+    def finer(self, times: int) -> Mapping:
+        """The same map, onto a result with `times` as many pixels each way."""
+        last = self.matrices[-1].then(Matrix.of([[times, 0, 0], [0, times, 0]]))
+        size = (self.size[0] * times, self.size[1] * times)
+        return replace(self, size=size, matrices=(*self.matrices[:-1], last), exact=False)
+
     def pixel_matrix(self) -> Matrix:
         """From a result pixel's number to the source pixel's, where there is no field."""
         return Matrix.shift(0.5).then(self.matrices[0].inverse()).then(Matrix.shift(-0.5))

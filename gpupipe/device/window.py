@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base.arguments import Size
+from gpupipe.base.bridge import without
 from gpupipe.device import sampling
 from gpupipe.device.annotations import warp_mask
 from gpupipe.device.mapping import Mapping
@@ -33,18 +34,33 @@ def window_mapping(windows: tf.Tensor, whole: Size, size: Size) -> Mapping:
     return Mapping(whole, size, (Matrix.of(rows),), exact=False)
 
 
-def warp_window(
-    batch: Batch, window: Mapping, rest: Mapping, fill: Fill, backend: sampling.Backend
+def warp_pixels(
+    batch: Batch,
+    window: Mapping | None,
+    rest: Mapping,
+    fill: Fill,
+    backend: sampling.Backend,
+    fineness: int = 1,
 ) -> Batch:
-    """The image and any mask, through `window` and then through the `rest` of the geometry."""
-    first = window.matrices[0].then(rest.matrices[0])
-    both = replace(window, size=rest.size, matrices=(first, *rest.matrices[1:]), fields=rest.fields)
-    if rest.shows_fill and fill.mode != "constant":
-        return _repeating_the_edges(batch, window, rest, fill.mode, backend)
-    moved = {"image": warp_image(batch["image"], both, fill, backend)}
-    if "mask" in batch:
-        moved["mask"] = warp_mask(batch["mask"], both, fill, backend)
-    return _filled_outside(moved, rest, fill) if rest.shows_fill else moved
+    """Any image and any mask, through `window` and then through the `rest` of the geometry.
+
+    Each pixel of the image is the mean of `fineness` samples each way.
+    """
+    if fineness > 1:
+        moved = warp_pixels(without(batch, "image"), window, rest, fill, backend)
+        fine = warp_pixels({"image": batch["image"]}, window, rest.finer(fineness), fill, backend)
+        (rows, columns), channels = rest.size, batch["image"].shape[3]
+        cells = tf.reshape(fine["image"], [-1, rows, fineness, columns, fineness, channels])
+        return moved | {"image": tf.reduce_mean(cells, [2, 4])}
+    both = rest
+    if window is not None:
+        if rest.shows_fill and fill.mode != "constant":
+            return _repeating_the_edges(batch, window, rest, fill.mode, backend)
+        matrices = (window.matrices[0].then(rest.matrices[0]), *rest.matrices[1:])
+        both = replace(window, size=rest.size, matrices=matrices, fields=rest.fields)
+    warps = {"image": warp_image, "mask": warp_mask}
+    moved = {k: warp(batch[k], both, fill, backend) for k, warp in warps.items() if k in batch}
+    return _filled_outside(moved, rest, fill) if window and rest.shows_fill else moved
 
 
 def _filled_outside(moved: Batch, rest: Mapping, fill: Fill) -> Batch:
@@ -54,10 +70,12 @@ def _filled_outside(moved: Batch, rest: Mapping, fill: Fill) -> Batch:
         tf.minimum(tf.maximum(tf.minimum(v + 1, n - v), 0.0), 1.0)
         for v, n in ((x, width), (y, height))
     )
-    share = (across * down)[..., None]
-    filled = {"image": moved["image"] * share}
-    if any(fill.value):
-        filled["image"] += (1 - share) * np.array(fill.value, np.float32)
+    filled = {}
+    if "image" in moved:
+        share = (across * down)[..., None]
+        filled["image"] = moved["image"] * share
+        if any(fill.value):
+            filled["image"] += (1 - share) * np.array(fill.value, np.float32)
     if "mask" in moved:
         mask, inside = moved["mask"], tf.minimum(across, down) >= 0.5
         inside = inside if mask.shape.rank == 3 else inside[..., None]
@@ -75,8 +93,10 @@ def _repeating_the_edges(
     (x, y), (height, width) = rest.source_pixels(), rest.source
     x, y = sampling.bring_inside(x, width, mode), sampling.bring_inside(y, height, mode)
     x, y = (v - 0.5 for v in window.backward(x + 0.5, y + 0.5))
-    pixels = sampling.bilinear(batch["image"], x, y, "edge", [0.0], backend)
-    moved = {"image": to_unit(pixels, white_of(batch["image"].dtype))}
+    moved = {}
+    if "image" in batch:
+        pixels = sampling.bilinear(batch["image"], x, y, "edge", [0.0], backend)
+        moved["image"] = to_unit(pixels, white_of(batch["image"].dtype))
     if "mask" in batch:
         mask = batch["mask"]
         planes = mask if mask.shape.rank == 4 else mask[..., None]

@@ -12,11 +12,12 @@ from typing import Any
 import tensorflow as tf
 
 from gpupipe.base import lanes
-from gpupipe.device.contract import warn_if_target_is_spoilt
+from gpupipe.device.contract import check_examples
 from gpupipe.errors import warn
 from gpupipe.host.cursor import Cursor
 from gpupipe.host.route import Route
-from gpupipe.plan.plan import Plan, Position
+from gpupipe.plan.epoch import Position
+from gpupipe.plan.plan import Plan
 from gpupipe.transforms.base import Batch
 
 
@@ -34,7 +35,8 @@ def augmented_dataset(cursor: Cursor, x: Any, y: Any, weight: str | None) -> tf.
                 f"dataset() takes the names of a batch's entries ({', '.join(sorted(entries))}), "
                 f"but got {name!r:.60}. With no labels, give y=None."
             )
-    warn_if_target_is_spoilt(plan.augmentation, tf.nest.flatten(y))
+    predicted = [] if y is None else tf.nest.flatten(y)
+    check_examples(built.host.augmentation, tf.nest.flatten(x), predicted)
     is_full = plan.recipe.remainder == "drop"
     rows = plan.recipe.batch_size * plan.augmentation.views if is_full else None
     specs = {
@@ -88,7 +90,7 @@ def _length(plan: Plan) -> int | None:
         return None
     has_fillers = recipe.remainder == "pad" or (recipe.remainder, recipe.batch_size) == ("keep", 1)
     is_uneven = plan.size is not None and plan.size % recipe.shard[1]
-    return None if has_fillers and is_uneven else plan.steps
+    return None if has_fillers and is_uneven else plan.epoch.steps
 
 
 def _start_at_first_batch(cursor: Cursor, length: int) -> None:

@@ -12,28 +12,28 @@ from gpupipe.base import lanes
 from gpupipe.base.cuda.guard import check_cuda
 from gpupipe.device import placement
 from gpupipe.device.augmenter import ROW, CheckedAugmenter
+from gpupipe.device.contract import require_all_to_follow
 from gpupipe.errors import warn
 from gpupipe.host import memory
-from gpupipe.host.cache.filled import fill_cache
+from gpupipe.host.cache.filled import with_filled_cache
 from gpupipe.host.cache.promotion import Promotion, Watch
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.float_range import check_float_range
 from gpupipe.host.route import Route
 from gpupipe.host.stages.bad_samples import SkippedSamples, report_known_faults
 from gpupipe.plan import profile, settings, shuffle_quality
-from gpupipe.plan.caches import KeptSamples
+from gpupipe.plan.cache import Cache
+from gpupipe.plan.checks import checked
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.profile import Profile
 from gpupipe.plan.recipe import Recipe
 from gpupipe.plan.settings import Speed
-from gpupipe.plan.unmoved import warn_of_unmoved_images
 from gpupipe.sources.numbering import warn_if_numbered_differently
 
 
 @dataclass(frozen=True, eq=False)
 class Built:
     host: HostDatasets
-    batch_spec: Mapping[str, tf.TensorSpec]  # of a full host batch
     speed: Speed
     origins: Mapping[str, str]  # where each speed setting came from
     profile: Profile | None
@@ -49,7 +49,7 @@ class Built:
     @functools.cached_property
     def augmented_spec(self) -> dict[str, tf.TensorSpec]:
         """The entries of a full batch, once it is augmented."""
-        return self.augmenter.result_spec(self.batch_spec)
+        return self.augmenter.result_spec(self.host.batch_spec)
 
     @property
     def plan(self) -> Plan:
@@ -71,7 +71,7 @@ class Built:
 
     def sharded(self, index: int, count: int) -> Built:
         """As if built with `shard(index, count)`, but with this one's cache and engine."""
-        plan = self.plan.changed(shard=(index, count)).checked()
+        plan = checked(self.plan.changed(shard=(index, count)))
         return replace(self, host=HostDatasets(plan, self.host.skipped))
 
     def with_buffer(self, size: int | None) -> Built:
@@ -91,7 +91,7 @@ class Built:
 def build(recipe: Recipe, seed: int, use_profile: bool = True) -> Built:
     lanes.refuse_forked_child()
     check_cuda()
-    plan = asked = Plan(recipe, seed).checked()
+    plan = checked(Plan(recipe, seed))
     warn_if_numbered_differently(plan.source, plan.labels)
     if plan.reader.warning:
         warn(plan.reader.warning)
@@ -102,46 +102,45 @@ def build(recipe: Recipe, seed: int, use_profile: bool = True) -> Built:
     tuned = profile.find(recipe) if use_profile else None
     speed, origins = settings.resolve(plan, given, tuned.settings if tuned else {})
     device, skipped = placement.find_device(speed.device), SkippedSamples(plan.source)
-    report_known_faults(plan, skipped)
+    report_known_faults(plan.source, plan.rows, skipped if plan.skips else None)
 
     if recipe.caches_at_build:
-        plan = replace(plan, cache=lanes.eagerly(lambda: fill_cache(asked, skipped, speed)))
-    elif recipe.cache == "auto" or speed.cache:
-        plan = replace(plan, kept=KeptSamples(plan.size, by_profile=recipe.cache is None))
-    host = HostDatasets(plan, skipped)
-    spec = host.batch_spec(speed)
-    if speed.ram_budget or plan.kept or tuned:
-        host, speed, origins = _within_memory(host, spec, speed, origins)
+        host = lanes.eagerly(lambda: with_filled_cache(plan, skipped, speed))
+    else:
+        fills = recipe.cache == "auto" or speed.cache
+        cache = Cache(plan.size, by_profile=recipe.cache is None) if fills else None
+        host = HostDatasets(replace(plan, cache=cache) if cache else plan, skipped)
+    if speed.ram_budget or host.plan.filling or tuned:
+        host, speed, origins = _within_memory(host, speed, origins)
+    host.trace(speed)
     if recipe.maps or recipe.decode is None:
-        image = spec.get("image") or plan.source.payload["image"]
-        check_float_range(plan if recipe.maps else asked, image.dtype)
-    warn_of_unmoved_images(plan, spec)
-    augmenter = tried_augmenter(plan, spec, speed)
+        check_float_range(host.plan if recipe.maps else plan, host.schema["image"].dtype)
+    augmenter = tried_augmenter(host, speed)
     skipped.warn_of_new()
-    promotion = Promotion(device) if Promotion.is_possible(host.plan, device) else None
-    return Built(host, spec, speed, origins, tuned, augmenter, promotion).watched()
+    promotion = Promotion(device) if Promotion.is_possible(host, device) else None
+    return Built(host, speed, origins, tuned, augmenter, promotion).watched()
 
 
 def _within_memory(
-    host: HostDatasets, spec: Mapping[str, tf.TensorSpec], speed: Speed, origins: dict[str, str]
+    host: HostDatasets, speed: Speed, origins: dict[str, str]
 ) -> tuple[HostDatasets, Speed, dict[str, str]]:
     """Share the memory between the buffers and a cache that fills as it runs."""
-    footprint, kept = memory.Footprint.estimated(host.plan, spec), host.plan.kept
+    footprint, kept = memory.Footprint.estimated(host), host.plan.filling
     lean, reasons = memory.within_budget(footprint, speed, origins)
     if kept is not None:
         kept.room = memory.room_to_keep(kept, footprint.beside_cache(lean), speed.ram_budget)
         if kept.by_profile and kept.capacity < (kept.size or 0):
-            kept.room, uncached = 0, HostDatasets(replace(host.plan, kept=None), host.skipped)
-            return _within_memory(uncached, spec, replace(speed, cache=None), origins)
+            kept.room, uncached = 0, HostDatasets(replace(host.plan, cache=None), host.skipped)
+            return _within_memory(uncached, replace(speed, cache=None), origins)
     return host, lean, reasons
 
 
-def tried_augmenter(
-    plan: Plan, spec: Mapping[str, tf.TensorSpec], speed: Speed
-) -> CheckedAugmenter:
+def tried_augmenter(host: HostDatasets, speed: Speed) -> CheckedAugmenter:
     """An augmenter that has passed its trial run, on a batch like the real ones."""
-    size = plan.recipe.batch_size
-    augmenter = CheckedAugmenter(plan.augmentation, speed.engine, speed.device, size, plan.store)
-    inputs = {name: s for name, s in spec.items() if name in (ROW, *plan.augmentation.inputs(spec))}
+    augmentation, size = host.augmentation, host.plan.recipe.batch_size
+    require_all_to_follow(host.schema, augmentation)
+    augmenter = CheckedAugmenter(augmentation, speed.engine, speed.device, size, host.store)
+    read = (ROW, *augmentation.inputs(host.schema))
+    inputs = {name: spec for name, spec in host.batch_spec.items() if name in read}
     lanes.eagerly(lambda: augmenter({k: tf.zeros(s.shape, s.dtype) for k, s in inputs.items()}))
     return augmenter

@@ -13,9 +13,9 @@ from gpupipe.errors import DataError
 from gpupipe.host.datasets import END, HostDatasets
 from gpupipe.host.ending import Ending
 from gpupipe.host.stages.bad_samples import as_data_error
-from gpupipe.host.stages.batch import USED
+from gpupipe.host.stages.base import USED
 from gpupipe.host.stages.service import as_connection_error
-from gpupipe.plan.plan import Position
+from gpupipe.plan.epoch import Position
 from gpupipe.plan.settings import Speed
 from gpupipe.sources.reading import Sample
 
@@ -65,10 +65,8 @@ class Conveyor:
         plan = host.plan
         # A run that skipped samples may have saved a position that lies between two batches now.
         is_between = start.sample != start.step * plan.recipe.batch_size
-        if in_blocks and (blocks := host.in_blocks(speed).blocks):
-            self.host = (
-                host if is_between and start.step < blocks.batches else host.in_blocks(speed)
-            )
+        if in_blocks and (large := host.in_blocks) and large.blocks:
+            self.host = host if is_between and start.step < large.blocks.batches else large
         # Seeking needs a fixed order, and a service or a dataset may have none.
         self._catches_errors = plan.recipe.service is not None or plan.rows is None
         self._iterator: tf.data.Iterator | None = None
@@ -131,7 +129,7 @@ class Conveyor:
                 raise named from None
             if plan.rows is not None:
                 plan.source.require_unchanged(plan.rows)  # the likeliest cause, for a shard
-            if plan.decode is None:
+            if not plan.decodes:
                 raise error
         if self._catches_errors:
             raise error

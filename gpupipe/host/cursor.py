@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,8 +14,8 @@ from gpupipe.base import lanes
 from gpupipe.errors import warn
 from gpupipe.host.built import Built
 from gpupipe.host.cache.promotion import Wants
-from gpupipe.host.datasets import FOREVER, HostDatasets
-from gpupipe.plan.plan import Position
+from gpupipe.host.datasets import FOREVER, HostDatasets, Passes
+from gpupipe.plan.epoch import Position
 from gpupipe.plan.settings import Speed
 from gpupipe.plan.state import StateFormat
 
@@ -50,6 +51,8 @@ class _Loop:
     """One `for` over a loader."""
 
     position: Position
+    first: Position  # where it began
+    beside: dict[_Loop, int]  # the loops that were open then, and what each had taken
     taken: int = 0  # batches
     was_moved: bool = False  # by `seek`, since its last batch
 
@@ -63,6 +66,8 @@ class Cursor:
         self._next_start = start
         self._loops: list[_Loop] = []  # those that are open, the oldest first
         self._waiting: _Running | None = None  # already running into the next epoch
+        self._lock = threading.Lock()  # so that loops on two threads never take one epoch
+        self.host_passes = Passes()  # those over `host_dataset()`, which has a count of its own
         self._workers: dict[tuple[int, int], Cursor] = {}
 
     @property
@@ -100,7 +105,7 @@ class Cursor:
     def seek(self, position: Position) -> None:
         """Make a running loop, or else the next, go on from `position`."""
         self._position = self._next_start = position
-        self._waiting = None
+        self._waiting, self.host_passes.coming = None, position.epoch
         for loop in self._loops:
             loop.position, loop.was_moved = position, True
 
@@ -108,6 +113,7 @@ class Cursor:
         """A cursor at this one's position, in a pipeline with the same epochs."""
         other = Cursor(built)
         other._position, other._next_start = self._position, self._next_start
+        other.host_passes.coming = self.host_passes.coming
         return other
 
     def stop_reading_ahead(self) -> None:
@@ -147,29 +153,28 @@ class Cursor:
         return Position(position.epoch) if self.built.recipe.service else position
 
     def _run(self, consumer: Consumer) -> Generator[Any, None, None]:
-        loop, running = _Loop(self._next_start), None
+        start, running = self._take_epoch(), None
+        loop = _Loop(start, start, {other: other.taken for other in self._loops})
         self._loops.append(loop)
         try:
-            self._follow(loop)
             yield None
             while True:
-                if running is None or loop.was_moved:
-                    if loop.was_moved:
-                        loop.position, loop.was_moved = self._next_start, False
-                        self._follow(loop)
-                    running = self._running_from(loop.position, consumer)
+                if loop.was_moved:
+                    loop.position, loop.was_moved, running = self._take_epoch(), False, None
+                running = running or self._running_from(loop.position, consumer)
                 batch = running.feed.next()
                 loop.position = running.feed.position
                 if batch is not None:
                     loop.taken += 1
-                    self._follow(loop)
+                    self._position = loop.position
                     yield batch
                     continue
-                self._position = self._next_start = loop.position
+                self._position = self._next_start
                 self._end_pass()
                 self._waiting, running = running, None
                 if not self.built.recipe.repeat:
                     return
+                loop.position = self._take_epoch()
         except BaseException:
             if running is not None:
                 running.feed.close()
@@ -178,14 +183,22 @@ class Cursor:
         finally:
             self._loops.remove(loop)
 
-    def _follow(self, loop: _Loop) -> None:
-        self._position, self._next_start = loop.position, Position(loop.position.epoch + 1)
+    def _take_epoch(self) -> Position:
+        """Where the next epoch starts. No other loop will get that one."""
+        with self._lock:
+            self._position = start = self._next_start
+            self._next_start = Position(start.epoch + 1)
+        return start
 
     def _undo_peek(self, left: _Loop) -> None:
-        """A short look inside a longer loop, such as `next(iter(loader))`, is not the training."""
-        outer = self._loops[: self._loops.index(left)]
-        if outer and not (left.was_moved or outer[-1].was_moved) and left.taken <= outer[-1].taken:
-            self._follow(outer[-1])
+        """A short look, such as `next(iter(loader))` inside a longer loop, uses up no epoch."""
+        outer = next((loop for loop in reversed(self._loops) if loop in left.beside), None)
+        if outer is None or left.was_moved or outer.was_moved:
+            return
+        with self._lock:
+            is_latest = self._next_start.epoch == left.first.epoch + 1
+            if is_latest and left.taken <= outer.taken == left.beside[outer]:
+                self._position, self._next_start = outer.position, left.first
 
     def _running_from(self, start: Position, consumer: Consumer) -> _Running:
         host = self._begin_pass(consumer)

@@ -3,24 +3,38 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import tensorflow as tf
 
-from gpupipe.base import lanes
+from gpupipe.base import bridge, lanes
 from gpupipe.base.buffers import Buffers
+from gpupipe.base.schema import Schema
 from gpupipe.device import placement
+from gpupipe.device.augmentation import Augmentation
+from gpupipe.device.store import DeviceStore
 from gpupipe.errors import printable
 from gpupipe.host import threads
 from gpupipe.host.ending import Ending, plain_ending
-from gpupipe.host.memory import bytes_of
 from gpupipe.host.stages import host_stages, in_blocks
 from gpupipe.host.stages.bad_samples import SkippedSamples
-from gpupipe.host.stages.base import Gathering, HostStage, Run, chain, pixel_writers
-from gpupipe.host.stages.batch import USED, empty_batch
+from gpupipe.host.stages.base import (
+    USED,
+    Gathering,
+    HostStage,
+    Run,
+    chain,
+    output_of,
+    pixel_writers,
+    walk,
+)
+from gpupipe.host.stages.batch import empty_batch
 from gpupipe.host.stages.blocks import Blocks
-from gpupipe.plan.plan import Plan, Position
+from gpupipe.plan.epoch import Position
+from gpupipe.plan.plan import Plan
 from gpupipe.plan.settings import AUTOTUNE, Speed
 from gpupipe.sources.reading import Sample
 
@@ -31,9 +45,22 @@ Numbers = dict[str, tf.Tensor]
 Lister = Callable[[Plan, SkippedSamples], Iterable[HostStage]]
 
 
+class Passes:
+    """Numbers the passes over a dataset, so that each can be another epoch."""
+
+    def __init__(self) -> None:
+        self.coming, self._lock = 0, threading.Lock()
+
+    def begin(self, _: np.ndarray) -> np.int64:
+        with self._lock:
+            self.coming += 1
+            return np.int64(self.coming - 1)
+
+
 class HostDatasets:
     """Its datasets call back into its stages, so whoever runs one must keep it alive."""
 
+    @lanes.plain_shapes()
     def __init__(
         self,
         plan: Plan,
@@ -44,34 +71,59 @@ class HostDatasets:
         self.plan, self.blocks = plan, blocks
         self.skipped = skipped or SkippedSamples(plan.source)
         self.stages = list(lister(plan, self.skipped))
+        self.schema = output_of(self.stages)  # of a sample in its batches
         self._traced: dict[tuple[bool, ...], Callable[[Numbers], tf.data.Dataset]] = {}
-        self._spec: dict[str, tf.TensorSpec] | None = None
-        self._in_blocks: HostDatasets | None = None
         self._pinning: list[Gathering] = []
         if (lister is host_stages or blocks) and not placement.is_cpu(None):
             self._pinning = [s for s in pixel_writers(self.stages) if isinstance(s, Gathering)]
         for stage in self._pinning:
             stage.buffers = Buffers(is_locked=True)
 
-    def batch_spec(self, speed: Speed) -> dict[str, tf.TensorSpec]:
-        """The entries of a full batch. Tracing them also finds what is wrong with the plan."""
-        if self._spec is None:
-            specs = self.marked(Position(), 0, speed, catches_errors=False).element_spec
-            self._spec = {
-                name: tf.TensorSpec([self.plan.recipe.batch_size, *spec.shape[1:]], spec.dtype)
-                for name, spec in specs.items()
-                if name != USED
-            }
-        return dict(self._spec)
+    @property
+    def batch_spec(self) -> dict[str, tf.TensorSpec]:
+        """The entries of a full batch."""
+        size, specs = self.plan.recipe.batch_size, self.schema.specs
+        return {name: tf.TensorSpec([size, *s.shape], s.dtype) for name, s in specs.items()}
 
-    def in_blocks(self, speed: Speed) -> HostDatasets:
-        """The same batches in blocks, or itself where there can be none."""
-        if self._in_blocks is None:
-            if (blocks := Blocks.of(self.plan, bytes_of(self.batch_spec(speed)))) is None:
-                return self
-            lister = functools.partial(in_blocks, blocks)
-            self._in_blocks = HostDatasets(self.plan, self.skipped, lister, blocks)
-        return self._in_blocks
+    @functools.cached_property
+    def augmentation(self) -> Augmentation:
+        """The plan's, told what these batches hold."""
+        return replace(self.plan.augmentation, given=self.schema, window_size=self.schema.window)
+
+    @property
+    def store(self) -> DeviceStore | None:
+        """What holds the pixels, if they are on the device."""
+        return self.plan.cache.store if self.plan.cache else None
+
+    @property
+    def needs_pixels(self) -> bool:
+        """Whether a stage after any cache computes with the pixels."""
+        return any(stage.needs_pixels for stage in self.stages)
+
+    def sample_bytes(self, name: str) -> tuple[int, int]:
+        """Of a sample as it enters and leaves the first stage of that name. 0 if there is none."""
+        return self._sample_bytes.get(name, (0, 0))
+
+    @functools.cached_property
+    def _sample_bytes(self) -> dict[str, tuple[int, int]]:
+        stages = reversed([*walk(self.stages)])
+        return {s.name: (given.sample_bytes, s.output(given).sample_bytes) for s, given in stages}
+
+    @property
+    def decoder_bytes(self) -> int:
+        """What each call in the decoder's queue holds. 0 if nothing is decoded in this process."""
+        return 0 if self.plan.recipe.service else max(self.sample_bytes("decode"))
+
+    def trace(self, speed: Speed) -> None:
+        """Do now what the first epoch would, which also finds what is wrong with the plan."""
+        self.marked(Position(), 0, speed, catches_errors=False)
+
+    @functools.cached_property
+    def in_blocks(self) -> HostDatasets | None:
+        """The same batches in blocks, where there can be any."""
+        if (blocks := Blocks.of(self.stages, self.plan.epoch, self.schema)) is None:
+            return None
+        return HostDatasets(self.plan, self.skipped, functools.partial(in_blocks, blocks), blocks)
 
     def marked(
         self,
@@ -107,14 +159,34 @@ class HostDatasets:
             return plain_ending(batches, self._pinned(), replicas)
 
         stop = FOREVER if self.plan.recipe.repeat else start.epoch + 1
-        return self.owning(self._dataset(start, stop, speed, catches_errors, False, end))
+        return self._owning(self._dataset(start, stop, speed, catches_errors, False, end))
 
-    def owning(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+    def epoch_by_epoch(
+        self, passes: Passes, start: Position, speed: Speed, catches_errors: bool, replicas: int = 1
+    ) -> tf.data.Dataset:
+        """As `plain`, but each pass is one epoch further. Only the first starts mid-epoch."""
+
+        def begin(zero: tf.Tensor) -> tf.Tensor:
+            return bridge.call(passes.begin, [zero], [tf.TensorSpec([], tf.int64)])[0]
+
+        def one_pass(earlier: tf.Tensor) -> tf.data.Dataset:
+            resumes = tf.cast(tf.equal(earlier, 0), tf.int64)
+            place = Position(start.epoch + earlier, start.step * resumes, start.sample * resumes)
+            return self.plain(place, speed, catches_errors, replicas)
+
+        keep = tf.autograph.experimental.do_not_convert
+        with tf.device(lanes.HOST):
+            dataset = tf.data.Dataset.range(1).map(keep(begin)).flat_map(keep(one_pass))
+            # Only the outermost dataset's options count.
+            dataset = dataset.with_options(threads.options(self.decoder_bytes, speed))
+        return self._owning(dataset, passes)
+
+    def _owning(self, dataset: tf.data.Dataset, *more: object) -> tf.data.Dataset:
         """Make a dataset keep this object alive, since it may outlive its loader."""
         # Iterators and derived datasets refer to it, and a graph outlives the Python objects.
-        dataset.gpupipe_host = self
+        dataset.gpupipe_host = self, more
         if not tf.executing_eagerly():
-            tf.compat.v1.add_to_collection(HostDatasets, self)
+            tf.compat.v1.add_to_collection(HostDatasets, (self, more))
         return dataset
 
     @lanes.plain_shapes()
@@ -133,7 +205,7 @@ class HostDatasets:
             "start": start.sample,
             "stop": stop,
             "calls": speed.num_parallel_calls,
-            "decoding_calls": threads.decoding_calls(self.plan, speed),
+            "decoding_calls": threads.decoding_calls(self.decoder_bytes, speed),
             "read_threads": speed.read_threads or AUTOTUNE,
             "buffer": speed.shuffle_buffer or 1,
         }
@@ -145,11 +217,11 @@ class HostDatasets:
             is_capped = self._pinning and speed.prefetch == AUTOTUNE
             if speed.prefetch:
                 dataset = dataset.prefetch(1 if is_capped else speed.prefetch)
-            return end(dataset).with_options(threads.options(self.plan, speed))
+            return end(dataset).with_options(threads.options(self.decoder_bytes, speed))
 
     def _pinned(self) -> set[str]:
-        """The entries that a stage writes into page-locked memory, known once they are traced."""
-        return self._pinning[0].gathered if self._pinning else set()
+        """The entries that a stage writes into page-locked memory."""
+        return Gathering.gathered(self.schema) if self._pinning else set()
 
     def _builder(
         self, names: Iterable[str], variant: tuple[bool, bool, bool]
@@ -184,7 +256,7 @@ def _epochs(
         resumes = tf.cast(tf.equal(epoch, first), tf.int64)
         place = {"epoch": epoch, "step": step * resumes, "start": start * resumes}
         run = Run(**place, **numbers, reads_apart=reads_apart, catches_errors=catches_errors)
-        dataset = chain(stages, None, run)
+        dataset = chain(stages, None, Schema(), run)
         if marked:
             return _with_end(dataset)
         if plan.skips or plan.size is None:

@@ -16,7 +16,7 @@ from gpupipe.device import placement
 from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.augmenter import ROW
 from gpupipe.device.parcel import Layout, Parcel
-from gpupipe.host.stages.batch import USED
+from gpupipe.host.stages.base import USED
 from gpupipe.transforms.base import Batch
 
 _keep = tf.autograph.experimental.do_not_convert
@@ -104,9 +104,9 @@ def entries_for(
     names: Collection[str], augmentation: Augmentation, batch: Mapping[str, tf.TensorSpec]
 ) -> dict[str, tf.TensorSpec]:
     """The entries of a host batch that it takes to make these of an augmented one."""
-    needed = {ROW, *augmentation.inputs(batch)}
+    needed = {ROW, *augmentation.inputs(augmentation.given)}
     if not augmentation.joins():  # mixing is refused without something to mix beside the image
-        needed -= {"mask", "target"}
+        needed -= {*augmentation.given.pictures} - {"image"}
     return {name: spec for name, spec in batch.items() if name in needed or name in names}
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from gpupipe.base import lanes
 from gpupipe.host.conveyor import Delivery
-from gpupipe.plan.plan import Position
+from gpupipe.plan.epoch import Position
 
 T = TypeVar("T")
 

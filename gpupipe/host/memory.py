@@ -11,10 +11,12 @@ import tensorflow as tf
 from gpupipe.base import machine
 from gpupipe.device import placement
 from gpupipe.host import threads
-from gpupipe.host.stages.base import CHUNK
+from gpupipe.host.datasets import HostDatasets
+from gpupipe.host.stages.base import chunk_for
 from gpupipe.plan import probe
-from gpupipe.plan.caches import KeptSamples
-from gpupipe.plan.plan import ECHO_WINDOW, Plan
+from gpupipe.plan.cache import Cache
+from gpupipe.plan.epoch import ECHO_WINDOW
+from gpupipe.plan.plan import Plan
 from gpupipe.plan.settings import AUTOTUNE, Speed
 from gpupipe.sources.reading import RowReader
 
@@ -32,62 +34,59 @@ _SHARE_FOR_AUTO, _SHARE_FOR_PROFILES = 0.75, 0.25
 
 @dataclass(frozen=True)
 class Footprint:
-    plan: Plan
+    host: HostDatasets
     payload: float  # bytes of one sample as it is read
     host_batch: int
     augmented_batch: int
 
     @classmethod
-    def estimated(cls, plan: Plan, spec: Mapping[str, tf.TensorSpec]) -> Footprint:
-        image = spec["image"].shape if "image" in spec else tf.TensorShape([0])
-        if plan.augmentation.window_size and image.rank == 4:
-            image = tf.TensorShape([image[0], *plan.augmentation.window_size, image[3]])
-        floats = (
-            4
-            * image.num_elements()
-            * plan.augmentation.views
-            // (image[1] if image.rank == 5 else 1)
-        )
-        return cls(plan, probe.sample_bytes(plan) if plan.decode else 0, bytes_of(spec), floats)
+    def estimated(cls, host: HostDatasets) -> Footprint:
+        plan, schema, image = host.plan, host.schema, host.schema["image"]
+        image = image.resized(schema.window, ()) if schema.window else image
+        floats = 4 * tf.TensorShape(image.shape).num_elements() * plan.augmentation.views
+        payload = probe.sample_bytes(plan) if plan.decodes else host.sample_bytes("read")[1]
+        return cls(host, payload, bytes_of(host.batch_spec), floats * plan.recipe.batch_size)
+
+    @property
+    def plan(self) -> Plan:
+        return self.host.plan
 
     @property
     def buffered_sample(self) -> int:
-        each = self.payload or self.host_batch / self.plan.recipe.batch_size
-        return round(each) + _SAMPLE_BOOKKEEPING
+        return round(self.payload) + _SAMPLE_BOOKKEEPING
 
     @property
     def all_decoded(self) -> int:
         return self.host_batch * (self.plan.size or 0) // self.plan.recipe.batch_size
 
     def parts(self, speed: Speed) -> dict[str, int]:
-        plan, recipe, calls = self.plan, self.plan.recipe, _threads(speed.num_parallel_calls)
-        pool = max(speed.read_threads or 0, 0)
-        takes_batches = plan.kept is not None or speed.cache is not None or bool(plan.late_maps)
-        batching = calls * self.host_batch * takes_batches
+        host, plan, recipe = self.host, self.plan, self.plan.recipe
+        calls, pool = _threads(speed.num_parallel_calls), max(speed.read_threads or 0, 0)
+        takes_batches = plan.filling or speed.cache or any(host.sample_bytes("samples"))
+        batching = calls * self.host_batch * bool(takes_batches)
+        # A thread that decodes or unpacks a whole image has two copies of it for a moment.
+        working = 2 * calls * max(host.sample_bytes("patch")[0], host.sample_bytes("check")[0])
         if speed.num_parallel_calls == AUTOTUNE:
             calls += pool  # tf.data may use every thread of the pool
         prefetch = _USUAL_PREFETCH if speed.prefetch == AUTOTUNE else speed.prefetch
-        decoding = max(calls, threads.decoding_calls(plan, speed))
-        in_flight = decoding * bool(plan.decode) + calls * len(recipe.maps)
+        decoding = max(calls, threads.decoding_calls(host.decoder_bytes, speed))
+        in_flight = decoding * host.sample_bytes("decode")[1] + working
+        in_flight += calls * len(recipe.maps) * host.sample_bytes("map")[1]
         reads = _threads(speed.read_threads or speed.num_parallel_calls)
         if isinstance(plan.reader, RowReader):
-            reads *= 1 if plan.defers_patches else CHUNK if plan.decode else recipe.batch_size
-        buffered = min(speed.shuffle_buffer or 0, plan.share(plan.size or 2**62))
+            is_cut_up = host.needs_pixels or plan.decodes
+            reads *= chunk_for(self.buffered_sample) if is_cut_up else recipe.batch_size
+        buffered = min(speed.shuffle_buffer or 0, plan.epoch.share or 2**62)
         on_host = placement.find_device(None) == placement.HOST
-        uses = (
-            recipe.echo if plan.defers_patches else 1
-        )  # all of a sample's patches are cut at once
         return {
-            "cache": plan.cache.memory_bytes
-            if plan.cache
-            else self.all_decoded * bool(speed.cache),
+            "cache": plan.filled.used if plan.filled else self.all_decoded * bool(speed.cache),
             "reading": reads * self.buffered_sample + pool * _THREAD_BYTES,
             "shuffle_buffer": buffered * self.buffered_sample * (recipe.shuffle_kind == "buffer"),
-            "decoding": in_flight * uses * self.host_batch // recipe.batch_size,
-            "decoder": _DECODER_BYTES * bool(plan.decode),
+            "decoding": in_flight,
+            "decoder": _DECODER_BYTES * plan.decodes,
             "batching": batching,
             # One window is dealt, the next waits, and that is copied together from its batches.
-            "echo": 3 * ECHO_WINDOW * self.host_batch * uses * (recipe.echo > 1),
+            "echo": 3 * ECHO_WINDOW * recipe.batch_size * host.sample_bytes("echo")[0],
             "prefetch": (prefetch + 1) * self.host_batch,  # one more waits for room on the device
             "device_prefetch": (speed.device_prefetch + 1) * self.augmented_batch * on_host,
         }
@@ -112,7 +111,7 @@ def within_budget(
     footprint: Footprint, speed: Speed, origins: Mapping[str, str]
 ) -> tuple[Speed, dict[str, str]]:
     """Halve the settings that the user didn't give, until the buffers fit."""
-    kept, budget, origins = footprint.plan.kept, speed.ram_budget, dict(origins)
+    kept, budget, origins = footprint.plan.filling, speed.ram_budget, dict(origins)
     if budget and (window := footprint.parts(speed)["echo"]) > budget:
         raise MemoryError(
             f"echo() holds {machine.format_bytes(window)} of decoded batches, but ram_budget is "
@@ -121,7 +120,7 @@ def within_budget(
     if budget and speed.prefetch == AUTOTUNE and origins["prefetch"] != "given":
         # tf.data would let this one buffer grow to the whole budget.
         speed, origins["prefetch"] = replace(speed, prefetch=_USUAL_PREFETCH), "ram_budget"
-    held = footprint.plan.cache.memory_bytes if footprint.plan.cache else 0
+    held = footprint.plan.filled.used if footprint.plan.filled else 0
     room = budget or held + machine.free_memory() // 2
     if kept is not None and budget:  # a byte does more in the cache than in a longer queue
         room = max(budget - (kept.size or budget) * kept.sample_bytes, budget // 8)
@@ -136,9 +135,9 @@ def within_budget(
     return speed, origins
 
 
-def room_to_keep(kept: KeptSamples, buffers: int, ram_budget: int | None) -> int:
+def room_to_keep(kept: Cache, buffers: int, ram_budget: int | None) -> int:
     """The bytes that a cache which fills as it runs may take."""
-    others = [each for each in list(KeptSamples.alive) if each is not kept]
+    others = [each for each in list(Cache.alive) if each is not kept]
     unfilled = sum(max(each.capacity * each.sample_bytes - each.used, 0) for each in others)
     free = machine.free_memory()
     room = min(ram_budget or math.inf, _SHARE_FOR_AUTO * free - unfilled) - buffers

@@ -15,6 +15,13 @@ from gpupipe.transforms.base import Step, Transform
 from gpupipe.transforms.crops import Resize
 
 
+@dataclass(frozen=True)
+class AveragingResize(Resize):
+    """It stands in for decoding at a smaller size, and so like that it skips no pixel."""
+
+    _averages = True
+
+
 @dataclass(frozen=True, repr=False)
 class WithResize(Transform):
     """A resize that shares a place in the chain. One of its own would change the later draws."""
@@ -24,7 +31,7 @@ class WithResize(Transform):
     after: tuple[Transform, ...]
 
     def _parts(self) -> tuple[Transform, ...]:
-        return (*self.before, Resize(self.size), *self.after)
+        return (*self.before, AveragingResize(self.size), *self.after)
 
     def _steps(self, draws: Draws) -> list[Step]:
         return [step for each in self._parts() for step in each._steps(draws)]  # noqa: SLF001
@@ -40,19 +47,17 @@ def resized(built: Built, size: Size) -> Built:
     sets_size = any(
         step.moves and _has_size(step.transform) for step in recipe.augmentation.outline()
     )
-    # With patches, a cache holds whole images, which suit any size.
-    cached = recipe.cache is not None and not plan.defers_patches
-    if recipe.decode is None or cached or recipe.maps or sets_size:
+    # With patches, a cache and its functions have whole images, which suit any size.
+    is_whole = recipe.decode is not None and recipe.decode.patch is not None
+    is_fixed = recipe.maps[recipe.cached_maps :] if is_whole else recipe.maps or recipe.cache
+    if recipe.decode is None or is_fixed or sets_size:
         plan = plan.changed(augmentation=_ending_at(recipe.augmentation, size))
     else:
         # A cache that a tuned profile turned on holds the old size.
-        kept = plan.kept if recipe.cache else None
-        plan = replace(plan, kept=kept).changed(decode=_at(recipe.decode, size))
-        speed = replace(speed, cache=None)
+        plan = replace(plan, cache=plan.cache if recipe.cache else None)
+        plan, speed = plan.changed(decode=_at(recipe.decode, size)), replace(speed, cache=None)
     host = HostDatasets(plan, built.host.skipped)
-    spec = host.batch_spec(speed)
-    augmenter = tried_augmenter(plan, spec, speed)
-    return replace(built, host=host, batch_spec=spec, speed=speed, augmenter=augmenter).watched()
+    return replace(built, host=host, speed=speed, augmenter=tried_augmenter(host, speed)).watched()
 
 
 def _has_size(transform: Transform) -> bool:

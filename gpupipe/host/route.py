@@ -12,7 +12,7 @@ from gpupipe.host.conveyor import Conveyor
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.feeder import Feeder, Group
 from gpupipe.host.route_calls import Inspect, RouteCalls
-from gpupipe.plan.plan import Position
+from gpupipe.plan.epoch import Position
 from gpupipe.plan.settings import Speed
 
 
@@ -41,9 +41,7 @@ class Route:
         )
 
     def feed(self, host: HostDatasets, start: Position, stop: int, speed: Speed) -> Feeder:
-        def calls(host: HostDatasets) -> RouteCalls:
-            return self._calls_for(host, speed)
-
+        calls = self._calls_for
         # All of a block but its first batch is augmented on the consumer's thread. That is quick
         # only where it means no more than launching kernels.
         in_blocks = self._device != HOST and self._names is None and self._inspect is None
@@ -62,9 +60,9 @@ class Route:
 
         return Feeder(groups(), start, 1 if conveyor.host.blocks else speed.device_prefetch)
 
-    def _calls_for(self, host: HostDatasets, speed: Speed) -> RouteCalls:
+    def _calls_for(self, host: HostDatasets) -> RouteCalls:
         if host not in self._calls:
-            augmenter = self._augmenter.gathering_from(host.plan.store)
+            augmenter = self._augmenter.gathering_from(host.store)
             given = (augmenter, self._device, self._names, self._inspect)
-            self._calls[host] = RouteCalls(host, speed, *given)
+            self._calls[host] = RouteCalls(host, *given)
         return self._calls[host]

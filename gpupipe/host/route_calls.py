@@ -23,8 +23,7 @@ from gpupipe.host.conveyor import Conveyor, Delivery, Span
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.ending import Ending, Load, entries_for, next_load
 from gpupipe.host.feeder import Group
-from gpupipe.host.source_boxes import remember_keys
-from gpupipe.plan.settings import Speed
+from gpupipe.host.source_boxes import DRAWN
 from gpupipe.transforms.base import Batch
 
 Inspect = Callable[[Batch], None]
@@ -37,22 +36,22 @@ class RouteCalls:
     def __init__(
         self,
         host: HostDatasets,
-        speed: Speed,
         augmenter: CheckedAugmenter,
         device: str,
         names: Collection[str] | None,
         inspect: Inspect | None,
     ) -> None:
-        plan, spec = host.plan, host.batch_spec(speed)
+        plan, spec = host.plan, host.batch_spec
         self._device, self._inspect = device, inspect
         self._size, self._views = plan.recipe.batch_size, plan.augmentation.views
         self._rows = self._size * (host.blocks.size if host.blocks else 1)  # of a full element
         self._is_compiled = host.blocks is not None and augmenter.engine_name == "xla"
 
-        spec = spec if names is None else entries_for(names, plan.augmentation, spec)
+        spec = spec if names is None else entries_for(names, host.augmentation, spec)
         numbers = {name: each for name, each in spec.items() if each.dtype != tf.string}
         layout = Layout.of(numbers, crosses=device != HOST)
         self._text = sorted(spec.keys() - numbers.keys())
+        self._per_view = host.schema.along("view")
         self._parcel_names = list(layout.spec())
         self._arrival = arrival.Arrival(layout, augmenter)
         staying = list(spec) if inspect else [*self._text, "key"]
@@ -110,9 +109,10 @@ class RouteCalls:
         for name in self._text:
             batch[name] = text = stays[name]
             if self._views > 1 or not tf.is_tensor(text):
+                views = np.swapaxes(text, 0, 1) if name in self._per_view else [text] * self._views
                 with tf.device(HOST):
-                    batch[name] = tf.constant(np.concatenate([text] * self._views), tf.string)
-        return remember_keys(batch, stays["key"])
+                    batch[name] = tf.constant(np.concatenate(views), tf.string)
+        return DRAWN.noting(batch, stays["key"])
 
     def _start(self, place: int) -> tf.Tensor:
         """A batch's first row in a block, where the function that cuts it out reads that."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping as Entries
 from typing import Any
 
@@ -18,21 +19,31 @@ from gpupipe.plan.plan import Plan
 from gpupipe.transforms import base
 from gpupipe.transforms.detection import Mosaic, RandomIoUCrop
 
-_KEYS = "gpupipe_keys"
-
 # Points along a box's sides, as shares of its width and height. `Elastic` bends the sides.
 _TICKS = np.linspace(0, 1, 9, dtype=np.float32)
 _ACROSS, _DOWN = np.array([(u, v) for u in _TICKS for v in _TICKS if {u, v} & {0, 1}]).T
 
 
-def remember_keys(augmented: base.Batch, keys: Any) -> base.Batch:
-    """Keep the keys that a batch's draws came from on its `index`, as Keras keeps masks.
+class DrawnKeys:
+    """The keys that delivered batches were drawn with, for as long as each batch's `index` lives.
 
     As an entry of their own, they would reach every model that takes the whole batch.
     """
-    if "index" in augmented:
-        setattr(augmented["index"], _KEYS, keys)
-    return augmented
+
+    def __init__(self) -> None:
+        self._noted: dict[int, tuple[weakref.ref[tf.Tensor], Any]] = {}
+
+    def noting(self, augmented: base.Batch, keys: Any) -> base.Batch:
+        if (index := augmented.get("index")) is not None:
+            noted, place = self._noted, id(index)
+            noted[place] = weakref.ref(index, lambda _: noted.pop(place, None)), keys
+        return augmented
+
+    def of(self, index: Any) -> Any:
+        return self._noted.get(id(index), (None, None))[1]
+
+
+DRAWN = DrawnKeys()
 
 
 class SourceBoxes:
@@ -55,7 +66,9 @@ class SourceBoxes:
                     "pixels. Evaluate with a loader that leaves it out."
                 )
             codecs = Codecs(decode, plan.source, tf.uint8, True, plan.skips)
-            decoder = Decoder(codecs, 0, plan.defers_crop)
+            decoder = Decoder(
+                codecs, bool(plan.recipe.whole_size or (decode.crop and plan.recipe.cached_maps))
+            )
             self._locate = tf.function(decoder.locate, autograph=False, reduce_retracing=True)
 
     def __call__(self, batch: Entries[str, Any], boxes: Any) -> np.ndarray:
@@ -74,7 +87,7 @@ class SourceBoxes:
             return np.concatenate([self._view(index, keys, view, part) for view, part in parts])
 
     def _keys(self, batch: Entries[str, Any]) -> tf.Tensor:
-        keys = batch["key"] if "key" in batch else getattr(batch["index"], _KEYS, None)
+        keys = batch["key"] if "key" in batch else DRAWN.of(batch["index"])
         if keys is not None:
             return tf.convert_to_tensor(keys)
         decode = self._plan.recipe.decode

@@ -11,7 +11,9 @@ from gpupipe.device.warp import white_of
 from gpupipe.host.conveyor import deliveries
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.plan import settings
-from gpupipe.plan.plan import Plan, Position
+from gpupipe.plan.checks import checked
+from gpupipe.plan.epoch import Position
+from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
 
 Stats = tuple[tuple[float, ...], tuple[float, ...]]
@@ -21,15 +23,17 @@ def pixel_stats(recipe: Recipe) -> Stats:
     """Over each chosen sample once, as it reaches the first transform."""
     if recipe.source.endless:
         raise ValueError("stats() reads every sample, so remove the dataset's own .repeat().")
-    uncached = replace(recipe, cache=None, cache_side=None, cache_quality=None, cached_maps=0)
-    once = Plan(replace(uncached, augmentation=Augmentation())).in_source_order(32).checked()
+    uncached = replace(recipe, cache=None, cache_side=None, cache_quality=None)
+    once = Plan(replace(uncached, augmentation=Augmentation()))
+    once = checked(once.in_source_order(min(recipe.batch_size or 32, 32)))
     host, (speed, _) = HostDatasets(once), settings.resolve(once, once.recipe.options, {})
+    image = host.schema["image"]
+    channels, white = 1 if len(image.shape) == 2 else image.shape[-1], white_of(image.dtype)
     count, (origin, sums, squares) = 0, np.zeros((3, 1))
     for batch, _ in deliveries(host, Position(), 1, speed):
         if batch is None:
             continue
-        images, white = batch["image"].numpy(), white_of(batch["image"].dtype)
-        pixels = images.reshape(-1, 1 if images.ndim == 3 else images.shape[-1])
+        pixels = batch["image"].numpy().reshape(-1, channels)
         # Measured from a value among them, the squares stay small and lose no digits.
         origin = origin if count else pixels[0].astype(np.float64)
         for start in range(0, len(pixels), 1 << 16):

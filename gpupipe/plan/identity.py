@@ -1,7 +1,7 @@
 """The text by which saved states, profiles and disk caches recognise their pipeline.
 
-Users' files hold digests of this text, so it must never change for a pipeline that could already
-be written. A stricter comparison goes under a new key, as `details` does.
+States and profiles hold digests of this text, so it must never change for a pipeline that could
+already be written. A stricter comparison goes under a new key, as `details` does.
 """
 
 from __future__ import annotations
@@ -16,14 +16,15 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import storage
-from gpupipe.decoding.options import DecodeOptions
+from gpupipe.decoding.options import WHOLE, DecodeOptions
 from gpupipe.device.annotations import AnnotationRules
 from gpupipe.device.augmentation import Augmentation
-from gpupipe.device.target import Pair
 from gpupipe.device.warp import Fill
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
+from gpupipe.sources.source import Source
 from gpupipe.transforms.base import Transform
+from gpupipe.transforms.crops import RandomResizedCrop
 
 # How our private classes and their fields are spelled, in order. The code may rename them, but
 # these words stay. A new field goes at the end, and needs a default, which is left out of the text.
@@ -34,8 +35,7 @@ SPELLINGS: dict[type, tuple[str, str]] = {
         "size channels dtype fit antialias max_value on_error max_pixels mask_values annotated"
         " target_scale has_target shorter interpolation",
     ),
-    Augmentation: ("Stage", "transforms fill rules views classes window_size pair"),
-    Pair: ("Pair", "scale from_files"),
+    Augmentation: ("Stage", "transforms fill rules views classes window_size given"),
     Fill: ("Fill", "mode value mask_value"),
     AnnotationRules: ("TargetRules", "min_box_visibility keypoint_pairs instances"),
 }
@@ -95,7 +95,7 @@ def meaning(recipe: Recipe, in_detail: bool = False) -> dict[str, str]:
         "batch": (recipe.batch_size or None, recipe.remainder),
         "augment": recipe.augmentation,
     }
-    # What later releases added is spelled out only where it is used.
+    # These are spelled out only where they are used, which keeps the text of all other recipes.
     if recipe.echo > 1:
         parts["batch"] = (parts["batch"], "echo", recipe.echo)
     if recipe.whole_size or recipe.cache_quality:
@@ -113,12 +113,11 @@ def meaning(recipe: Recipe, in_detail: bool = False) -> dict[str, str]:
 def of_state(plan: Plan) -> dict[str, str]:
     """A short digest of each thing that a position depends on."""
     parts = {
-        "data": storage.digest(plan.source.fingerprint(), _row_bytes(plan)),
         "seed": str(plan.seed),
         "labels": plan.labels.mode if plan.labels else "",
         **meaning(plan.recipe),
     }
-    return _shortened(parts)
+    return {"data": of_data(plan.source, plan.rows), **_shortened(parts)}
 
 
 def details(plan: Plan) -> dict[str, str]:
@@ -138,21 +137,26 @@ def of_profile(recipe: Recipe, bare: bool) -> str:
 
 
 def of_cache(plan: Plan) -> str:
-    recipe = plan.recipe
-    framing: tuple[Any, ...] = (
-        plan.first_decode,
-        plan.augmentation.rules,
-        plan.augmentation.fill.mask_value,
-    )
-    if plan.defers_crop or recipe.cache_quality or recipe.cached_maps:
-        framing += (plan.defers_crop, recipe.cache_quality, recipe.maps[: recipe.cached_maps])
-    if recipe.cached_maps:  # their results hold the columns too
-        framing += (tuple(recipe.vectors.items()),)
-    return storage.digest(plan.source.location, _row_bytes(plan), describe(framing))
+    recipe, augmentation = plan.recipe, plan.augmentation
+    # With Patch, whole images are kept, which suit any size and any way of placing the patch.
+    decode = recipe.decode
+    if decode and decode.patch:
+        decode = dataclasses.replace(decode, size=(0, 0), fit=WHOLE)
+    elif decode and recipe.whole_size:
+        decode = dataclasses.replace(decode, size=recipe.whole_size, fit=RandomResizedCrop())
+    framing: tuple[Any, ...] = (decode, augmentation.rules, augmentation.fill.mask_value)
+    framing += (recipe.cache_quality, recipe.maps[: recipe.cached_maps])
+    if recipe.cached_maps:  # their results hold the labels and the columns too
+        framing += (recipe.label_mode, tuple(recipe.vectors.items()))
+    return storage.digest(plan.source.location, _row_bytes(plan.rows), describe(framing))
 
 
-def _row_bytes(plan: Plan) -> bytes:
-    return b"" if plan.rows is None else plan.rows.astype("<i8").tobytes()
+def of_data(source: Source, rows: np.ndarray | None) -> str:
+    return storage.digest(storage.digest(source.fingerprint(), _row_bytes(rows)))[:12]
+
+
+def _row_bytes(rows: np.ndarray | None) -> bytes:
+    return b"" if rows is None else rows.astype("<i8").tobytes()
 
 
 def _shortened(parts: Mapping[str, str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ import numpy as np
 from gpupipe.plan.recipe import Recipe
 from gpupipe.sources.concat import joined_source
 
-_CARRIED = ("source", "label_mode", "rows", "selections")
+_CARRIED = ("source", "label_mode", "rows", "selections", "augment_arguments")
 _CALLS = {"maps": "map", "batch_size": "batch", "augmentation": "augment", "vectors": "vector"}
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import lanes
+from gpupipe.base.schema import PICTURES, Schema
 from gpupipe.decoding.libraries import fallback
 from gpupipe.decoding.options import DecodeOptions
 from gpupipe.errors import DataError
@@ -22,8 +25,41 @@ from gpupipe.sources.reading import Fetch
 _COUNT = 16
 
 
-def payloads(plan: Plan, entry: str) -> list[Any]:
-    """Some samples' `entry`, as bytes or arrays. Those that can't be read are left out."""
+def payload_schema(plan: Plan, sizes_matter: bool = False) -> Schema:
+    """What the source's reader gives. With `sizes_matter`, it knows about how large images are."""
+    source, decode = plan.source, plan.recipe.decode
+    empty = Schema(mask_fill=plan.augmentation.fill.mask_value)
+    schema = empty.receiving(source.payload)
+    may_be_pixels = any(len(schema[k].shape) >= 2 for k in schema.named("label", "field"))
+    is_unknown = None in (schema.frame or (None,))
+    if decode and is_unknown and (may_be_pixels or (sizes_matter and source.has_table)):
+        frames = payloads(plan, "image", functools.partial(_frame, decode))
+        if frames := [frame for frame in frames if frame]:
+            labelled = {k: source.payload[k] for k in schema.named("label", "field")}
+            schema = schema.receiving(labelled, frames[0])
+            schema = replace(schema, usual_frame=max(frames, key=math.prod))
+    files = [*bands_among(source.payload), "mask", *["target"] * source.has_table]
+    for name in (name for name in files if name in schema and schema[name].dtype == tf.string):
+        role: Any = name if name in PICTURES else "internal"
+        entry = replace(schema[name], role=role, storage="file", becomes_unit=role == "target")
+        schema = schema.adding({name: entry})
+    return schema
+
+
+def _frame(decode: DecodeOptions, image: Any) -> tuple[int, int] | None:
+    if not isinstance(image, bytes):
+        return image.shape[:2] if image.ndim > 1 else None
+    with contextlib.suppress(fallback.UnreadableImage, ImportError):
+        info = fallback.describe_image(image, max_pixels=decode.max_pixels)
+        return info.height, info.width
+    return None
+
+
+def payloads(plan: Plan, entry: str, look: Callable[[Any], Any] = lambda v: v) -> list[Any]:
+    """Some samples' `entry`, as bytes or arrays, or what `look` makes of each.
+
+    Those that can't be read are left out.
+    """
     if plan.rows is None and lanes.in_v1_graph():
         return []
 
@@ -34,8 +70,9 @@ def payloads(plan: Plan, entry: str) -> list[Any]:
         found = []
         for _, fetch in itertools.islice(plan.reader.each(rows), _COUNT):
             with contextlib.suppress(DataError):
-                found.append(fetch(entry))
-        return [value for value in found if len(value)]
+                if not isinstance(value := fetch(entry), bytes) or value:
+                    found.append(look(value))
+        return found
 
     return lanes.eagerly(read)
 
@@ -52,22 +89,19 @@ def first_sample(plan: Plan, look: Callable[[int, Fetch], None], count: int = 1)
     lanes.eagerly(read)
 
 
-def mask_type(plan: Plan) -> tf.DType:
+def mask_type(plan: Plan, decode: DecodeOptions) -> tf.DType:
     """The widest type among some mask files."""
     types = [np.dtype(np.uint8)]
     spec = plan.source.payload.get("mask")
-    if spec is not None and spec.dtype == tf.string and plan.decode is not None:
+    if spec is not None and spec.dtype == tf.string:
         for data in payloads(plan, "mask")[:4]:
             with contextlib.suppress(fallback.UnreadableImage):
-                types.append(fallback.decode_mask(data, max_pixels=plan.decode.max_pixels).dtype)
+                types.append(fallback.decode_mask(data, max_pixels=decode.max_pixels).dtype)
     return tf.as_dtype(np.result_type(*types))
 
 
-def target_decode(plan: Plan) -> DecodeOptions | None:
-    """How a pair's target files are decoded: as their images, unless they are of another kind."""
-    decode = plan.decode
-    if decode is None or plan.pair is None or not plan.pair.from_files:
-        return None
+def target_decode(plan: Plan, decode: DecodeOptions) -> DecodeOptions:
+    """How a target's files are decoded: as their images, unless they are of another kind."""
     limit = decode.max_pixels
     kinds: list[list[fallback.ImageInfo]] = []
 
@@ -92,29 +126,10 @@ def _bands(info: fallback.ImageInfo) -> int:
     return info.channels - (info.channels in (2, 4) and info.format != "TIFF")
 
 
-def whole_bytes(plan: Plan) -> int:
-    """About how much one image takes when it is decoded at its own size, going by the first."""
-    decode, areas = plan.recipe.decode, [0]
-    assert decode is not None
-    limit = decode.max_pixels
-
-    def look(_: int, fetch: Fetch) -> None:
-        with contextlib.suppress(fallback.UnreadableImage, ImportError):
-            image = fetch("image")
-            if isinstance(image, bytes):
-                info = fallback.describe_image(image, max_pixels=limit)
-                areas.append(info.height * info.width)
-            else:
-                areas.append(image.shape[0] * image.shape[1])
-
-    first_sample(plan, look)
-    return areas[-1] * decode.channels * np.dtype(decode.dtype).itemsize
-
-
 def sample_bytes(plan: Plan) -> int:
     """About how much one sample takes before it is decoded, as in a shuffle buffer."""
     total = 1000  # the keys, and the tensors' own bookkeeping
-    for entry in plan.source.payload.keys() & {*plan.pictures, *bands_among(plan.source.payload)}:
-        sizes = [len(v) if isinstance(v, bytes) else v.nbytes for v in payloads(plan, entry)]
+    for entry in plan.source.payload.keys() & {*PICTURES, *bands_among(plan.source.payload)}:
+        sizes = payloads(plan, entry, lambda v: len(v) if isinstance(v, bytes) else v.nbytes)
         total += int(np.mean(sizes)) if sizes else 200_000
     return total

@@ -37,6 +37,7 @@ class Recipe:
     batch_size: int = 0  # 0 until `batch` is called
     remainder: str = "keep"
     augmentation: Augmentation = Augmentation()  # noqa: RUF009 (frozen)
+    augment_arguments: Mapping[str, Any] = field(default_factory=dict)  # those that were given
     options: Mapping[str, Any] = field(default_factory=dict)
     vectors: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # each one's columns
 
@@ -73,6 +74,21 @@ class Recipe:
             return None
         height, width = self.decode.size
         return self.cache_side or (height + height // 2, width + width // 2)
+
+    @property
+    def draws_window(self) -> bool:
+        return bool(self.decode and (self.decode.crop or self.decode.patch))
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a sample's pixels depend on draws."""
+        return self.draws_window or not all(step.is_fixed for step in self.augmentation.outline())
+
+    @property
+    def may_cache_unasked(self) -> bool:
+        """Whether keeping the decoded samples would save work and leave the batches as they are."""
+        is_allowed = self.options.get("auto_cache", True) and not (self.cache or self.service)
+        return bool(is_allowed and self.decode and not self.draws_window and self.source.has_table)
 
     @property
     def shuffle_kind(self) -> str | None:

@@ -69,7 +69,7 @@ def resolve(
     for origin, layer in (("profile", tuned), ("given", given)):
         for name in layer.keys() & origins.keys():
             values[name], origins[name] = layer[name], origin
-    if not plan.may_cache_unasked:
+    if not plan.recipe.may_cache_unasked:
         values["cache"], origins["cache"] = None, "default"
     if plan.recipe.shuffle_kind != "buffer":
         values.pop("shuffle_buffer", None)

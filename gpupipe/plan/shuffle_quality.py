@@ -7,8 +7,9 @@ import heapq
 import numpy as np
 
 from gpupipe.errors import warn
-from gpupipe.plan.plan import CYCLE, Plan
+from gpupipe.plan.plan import Plan
 from gpupipe.sources.class_lists import ClassLists
+from gpupipe.sources.reading import CYCLE
 
 WELL_MIXED = 0.9
 
@@ -29,7 +30,7 @@ def is_class_sorted(plan: Plan) -> bool:
 
 
 def warn_if_buffer_is_too_small(plan: Plan, buffer: int) -> None:
-    if plan.size is None or buffer >= plan.share(plan.size) or not is_class_sorted(plan):
+    if plan.size is None or buffer >= plan.epoch.share or not is_class_sorted(plan):
         return
     if (mixed := quality(arrivals(plan), buffer, plan.recipe.batch_size)) < WELL_MIXED:
         warn(
@@ -87,7 +88,7 @@ def arrivals(plan: Plan) -> np.ndarray:
     shards = np.split(classes, np.searchsorted(plan.rows, np.cumsum(sizes))[:-1])
     # `CYCLE` readers take turns, and each goes on to the next shard when its own has ended.
     lanes = [(0, lane) for lane in range(CYCLE)]
-    taken, turns, left = [], [], plan.share(len(classes))
+    taken, turns, left = [], [], plan.epoch.share
     for number in np.random.default_rng(0).permutation(len(shards)):
         taken.append(shard := shards[number][:left])
         left -= len(shard)

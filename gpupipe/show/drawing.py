@@ -13,7 +13,6 @@ from PIL import Image, ImageDraw, ImageFont
 
 from gpupipe.device.annotations import ANNOTATIONS
 from gpupipe.device.augmentation import Augmentation
-from gpupipe.device.target import has_pair
 from gpupipe.errors import printable
 from gpupipe.transforms.base import Transform
 from gpupipe.transforms.output import Lambda, Rescale, scale_and_offset
@@ -45,20 +44,16 @@ def draw_preview(
     count = len(originals["image"])
     if count == 0:
         raise ValueError("There are no samples to preview.")
-    if originals["image"].ndim == 5:  # each view has its own crop; show only the first
-        firsts = {
-            name: originals[name][:, 0] for name in ("image", *ANNOTATIONS) if name in originals
-        }
-        originals = {**originals, **firsts}
     columns, titles = [originals], ["original"]
     for number, batch in enumerate(augmented):
+        schema = augmentation.schema_of(batch)
         plain = {**batch, "image": _undo_rescaling(batch["image"], augmentation)}
         for view, start in enumerate(range(0, len(plain["image"]), count)):
             rows = slice(start, start + count)
             columns.append(_rows(plain, rows))
             titles.append(f"augmented {number * augmentation.views + view + 1}")
-            if has_pair(batch, augmentation.pair):
-                columns.append({"image": _as_pictures(batch["target"][rows], augmentation)})
+            for name in schema.named("target"):
+                columns.append({"image": _as_pictures(batch[name][rows], schema[name].scale)})
                 titles.append("its target")
 
     # All pictures share one scale, so that their sizes can be compared.
@@ -125,9 +120,8 @@ def _undo_rescaling(image: np.ndarray, augmentation: Augmentation) -> np.ndarray
     )
 
 
-def _as_pictures(targets: np.ndarray, augmentation: Augmentation) -> np.ndarray:
+def _as_pictures(targets: np.ndarray, step: int) -> np.ndarray:
     """As large as their images."""
-    step = augmentation.pair.scale if augmentation.pair else 1
     planes = targets[:, step // 2 :: step, step // 2 :: step]
     planes = planes if planes.ndim == 4 else planes[..., None]
     return _stretched(planes / np.iinfo(planes.dtype).max if planes.dtype.kind == "u" else planes)

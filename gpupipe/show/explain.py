@@ -10,6 +10,7 @@ from gpupipe.errors import printable
 from gpupipe.host.built import Built
 from gpupipe.host.stages import once_for_each_sample
 from gpupipe.host.stages.base import HostStage, Setting
+from gpupipe.plan import probe
 from gpupipe.plan.identity import describe
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.settings import AUTOTUNE
@@ -25,13 +26,15 @@ def explain(built: Built) -> str:
 
 
 def _rows(built: Built) -> Iterator[Row]:
-    plan, stage, setting = built.plan, built.plan.augmentation, functools.partial(_setting, built)
+    plan, stage, setting = built.plan, built.host.augmentation, functools.partial(_setting, built)
     device = built.device.removeprefix("/device:")
     yield "source", "", f"{plan.source.kind} {plan.source.location}"
     yield "", "", _contents(plan)
-    if plan.cache is not None:
-        yield from _host_rows(once_for_each_sample(replace(plan, cache=None)), setting, _HOST)
-        yield "cache", device if plan.store else _HOST, f"{plan.recipe.cache}, by build()"
+    if plan.filled is not None:
+        before = replace(plan, cache=None)
+        stages = once_for_each_sample(before, probe.payload_schema(before))
+        yield from _host_rows(stages, setting, _HOST)
+        yield "cache", device if built.host.store else _HOST, f"{plan.recipe.cache}, by build()"
     yield from _host_rows(built.host.stages, setting, _HOST)
     if built.origins["cache"] == "profile" and built.speed.cache is None:
         yield "", "", "the profile would keep the decoded samples, but memory is too short"

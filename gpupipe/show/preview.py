@@ -17,32 +17,36 @@ from gpupipe.show.drawing import draw_preview
 
 
 def preview(plan: Plan, speed: Speed, samples: int, variations: int) -> Image:
-    plan = replace(plan, cache=None).changed(cache=None, cache_quality=None, echo=1)
+    # The stages around a cache or an echo stay, so that what they do to the pixels shows.
+    plan = replace(plan, cache=None).changed(
+        cache="auto" if plan.recipe.whole_size else plan.recipe.cache
+    )
     rows = None if plan.rows is None else plan.reader.spread(plan.rows, samples)
     few = plan.in_source_order(samples, rows=rows)
-    plain = few.changed(
+    plain = few.changed(cache=None, cache_side=None, cache_quality=None)
+    plain = plain.changed(
         augmentation=Augmentation(fill=plan.augmentation.fill, rules=plan.augmentation.rules)
     )
     if (decode := plan.recipe.decode) and (decode.crop or decode.patch):
         plain = plain.changed(decode=replace(decode, fit="pad"))
-    (originals,) = _first_batches(plain, speed, 1)
-    if originals["image"].ndim == 3 and plan.augmentation.transforms:
-        originals["image"] = originals["image"][..., None]
-    if originals["image"].ndim != 4:
-        raise ValueError(f"preview needs images, but a sample is {originals['image'].shape[1:]}.")
+    host = HostDatasets(few)
+    if len(shape := host.schema["image"].shape) != 3:
+        raise ValueError(f"preview needs images, but a sample is {shape}.")
+    (originals,) = _first_batches(HostDatasets(plain), speed, 1)
+    originals["image"] = originals["image"].reshape(*originals["image"].shape[:3], -1)
     source, objects = plan.source, plan.source.objects
     has_files = source.shares_files or source.file("image", 0) is not None
     return draw_preview(
         originals,
-        _first_batches(few, speed, variations),
-        augmentation=plan.augmentation,
+        _first_batches(host, speed, variations),
+        augmentation=host.augmentation,
         classes=plan.labels.classes if plan.labels else None,
         box_classes=objects.classes if objects else None,
         files=[source.portable_name(i) for i in originals["index"].tolist() if has_files],
     )
 
 
-def _first_batches(plan: Plan, speed: Speed, epochs: int) -> list[dict[str, np.ndarray]]:
-    host, augmenter = HostDatasets(plan), CheckedAugmenter(plan.augmentation, "auto", speed.device)
+def _first_batches(host: HostDatasets, speed: Speed, epochs: int) -> list[dict[str, np.ndarray]]:
+    augmenter = CheckedAugmenter(host.augmentation, "auto", speed.device)
     batches = (augmenter(first_batch(host, speed, epoch)) for epoch in range(epochs))
     return [{name: value.numpy() for name, value in batch.items()} for batch in batches]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import mmap
 import os
@@ -209,7 +210,7 @@ def label_column(labels: Any, size: int, classes: tuple[str, ...] | None = None)
 
 
 def _stamp(array: np.ndarray) -> str | None:
-    """A memory map is known by its file and its place there; other arrays by their bytes."""
+    """A memory map is known by its file and its place there, and other arrays by their bytes."""
     owner: Any = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
@@ -218,13 +219,24 @@ def _stamp(array: np.ndarray) -> str | None:
         if not getattr(owner, "filename", None) or owner.mode == "c":
             return None
         owner.flush()
-        file = listing.stamp_text(os.fspath(owner.filename))
-        start = owner.offset + array.ctypes.data - owner.ctypes.data
-        return None if file == "missing" else f"{owner.filename} {file} {start} {array.strides}"
+        if _maps_its_name(owner):
+            file = listing.stamp_text(os.fspath(owner.filename))
+            start = owner.offset + array.ctypes.data - owner.ctypes.data
+            return f"{owner.filename} {file} {start} {array.strides}"
     total = hashlib.sha256()
     for piece in _pieces(array):
         total.update(piece)
     return total.hexdigest()
+
+
+def _maps_its_name(array: np.memmap) -> bool:
+    """False if another file has taken the name since it was opened, or only Linux could tell."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as regions:
+        for span, _, _, _, inode, *_ in map(bytes.split, regions):
+            start, stop = (int(edge, 16) for edge in span.split(b"-"))
+            if start <= array.ctypes.data < stop:
+                return int(inode) == os.stat(array.filename or "").st_ino
+    return False
 
 
 def _pieces(array: np.ndarray) -> Iterator[bytes]:

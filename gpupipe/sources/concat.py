@@ -61,7 +61,7 @@ class Joined(Source):
 
     def content_stamp(self) -> str | None:
         stamps = [part.content_stamp() for part in self.parts]
-        # Class names decide the joined labels, and a part may have them only in its details.
+        # Class names decide the joined labels, and shards have them only in their details.
         return None if None in stamps else storage.digest(self.details(), *map(str, stamps))
 
     def require_unchanged(self, indices: np.ndarray) -> None:

@@ -72,7 +72,8 @@ def dataset_source(dataset: Any, classes: Iterable[Any] | None = None) -> Datase
     names, specs = class_names(classes), _as_dict(dataset.element_spec)
     _check_image(specs)
     _check_label(specs.get("label"), names)
-    kept = [key for key, spec in specs.items() if key in ("image", "mask") or _is_fixed(spec)]
+    # Pictures may differ in size, since `decode` brings them to one.
+    kept = [k for k, spec in specs.items() if _is_fixed(spec) or _is_picture(k, spec)]
     if left_out := [key for key in specs if key not in kept]:
         warn(
             f"The dataset's {left_out} have no fixed shape, so they can't be batched and are left "
@@ -128,6 +129,12 @@ def _flatten(nest: Any, prefix: str = "") -> dict[str, Any]:
 
 def _is_fixed(spec: Any) -> bool:
     return isinstance(spec, tf.TensorSpec) and spec.shape.is_fully_defined()
+
+
+def _is_picture(key: str, spec: Any) -> bool:
+    if key == "target" and isinstance(spec, tf.TensorSpec) and spec.shape.rank in (2, 3):
+        return spec.shape[:2].as_list() == [None, None]
+    return key in ("image", "mask")
 
 
 def _describe(spec: Any) -> str:

@@ -19,6 +19,8 @@ Sample = dict[str, tf.Tensor]
 Fetch = Callable[[str], Any]  # from an entry's name, such as "image", to its bytes or array
 
 PROBLEM = "_problem"  # a sample's entry: why it is unusable, or empty
+# Shard files read at a time. It shapes the order, so it is fixed and not tuned.
+CYCLE = 16
 
 
 class Reader(abc.ABC):

@@ -35,6 +35,13 @@ class Labels:
     # None where labels arrive with a stream, as its samples' `label`.
     values: np.ndarray | ClassLists | None
 
+    def spec(self, stored: tf.TensorShape) -> tf.TensorSpec:
+        """What `encode` gives for one sample. `stored` is the shape of a stream's label."""
+        if self.mode == "one_hot" or isinstance(self.values, ClassLists):
+            return tf.TensorSpec([len(self.classes or ())])
+        shape = stored if self.values is None else self.values.shape[1:]
+        return tf.TensorSpec(shape, tf.int64 if self.mode == "int" else tf.float32)
+
     def encode(self, samples: Sample) -> tf.Tensor:
         """The labels of one sample or of a batch, as the model gets them."""
         if isinstance(self.values, ClassLists):

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import json
-import re
+import charset_normalizer
+from charset_normalizer.utils import any_specified_encoding
 
 from gpupipe.errors import DataError, warn
 from gpupipe.sources import listing
 
-# An XML declaration that can be read as ASCII is not in UTF-16 or UTF-32, whatever it says.
-_XML_ENCODING = re.compile(rb"\s*<\?xml[^>]{0,40}encoding=[\"'](?!(?i:utf))([\w-]{1,40})")
+# Among all encodings, a short file would often be taken for the wrong one.
+_ENCODINGS = ("ascii", "utf_8", "utf_16", "utf_32", "cp1252")
+_NOT_TEXT = (
+    "is not a text file, or is UTF-16 with no byte order mark. Unpack it, or save it as UTF-8."
+)
 
 
 def read_text(path: str) -> str:
     """A file's text, with "\\n" line ends."""
     data = listing.read_bytes(path)
-    declared = _XML_ENCODING.match(data)
-    # Despite its module, `detect_encoding` tells UTF-8, UTF-16 and UTF-32 apart in any text.
-    encoding = declared[1].decode() if declared else json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except (UnicodeError, LookupError) as error:
-        if encoding != "utf-8":
-            raise DataError(path, f"is not valid {encoding}. Save it as UTF-8.") from error
-        text, encoding = data.decode("cp1252", "replace"), ""  # what Excel saves on Windows
-    if "\0" in text:
-        raise DataError(path, "is not a text file. Unpack it, or export it as UTF-8 text.")
-    if not encoding:
+    encodings = [*_ENCODINGS, *filter(None, [any_specified_encoding(data, 100)])]  # as XML does
+    readings = charset_normalizer.from_bytes(data, threshold=9, cp_isolation=encodings)
+    # Almost any bytes are Windows-1252, and "Â°C" may even score better than "°C".
+    best = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
+    if best is None or "\0" in (text := str(best)):
+        raise DataError(path, _NOT_TEXT)
+    if best.encoding == "cp1252":
         warn(f"{path} is not UTF-8, so it is read as Windows-1252. Save it as UTF-8 to be sure.")
     # Concatenated files have byte order marks in the middle, and DOS ended a file with Ctrl-Z.
     return text.replace("\ufeff", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")

@@ -22,7 +22,7 @@ from gpupipe.errors import DataError, warn
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
 from gpupipe.sources import listing
-from gpupipe.sources.bands import bands_among, pair_of
+from gpupipe.sources.bands import bands_among
 from gpupipe.sources.class_lists import ClassLists
 from gpupipe.sources.reading import Fetch, not_finite
 
@@ -195,8 +195,11 @@ def _describe_file(recipe: Recipe, data: bytes, channels: int) -> ImageInfo:
 def _check_further_files(recipe: Recipe, row: int, read: Fetch, image: ImageInfo) -> None:
     """A target's, and those of the other bands."""
     source, scale = recipe.source, recipe.decode.target_scale if recipe.decode else None
-    pair = pair_of(source, 1)
-    for entry in [*bands_among(source.payload)[1:], *["target"] * bool(pair and pair.from_files)]:
+    has_file = source.has_table and source.payload.get("target") == source.payload["image"]
+    for entry in [
+        *bands_among(source.payload)[1:],
+        *["target"] * bool(has_file and source.payload["image"].dtype == "string"),
+    ]:
         try:
             info = _describe_file(recipe, read(entry), 1)
         except (UnreadableImage, DataError) as error:

@@ -9,13 +9,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from gpupipe.base import arguments, lanes
+from gpupipe.base import arguments, bridge, lanes
 from gpupipe.base.lanes import HOST, callers
 from gpupipe.errors import warn
 from gpupipe.host.built import Built
+from gpupipe.host.datasets import Passes
 from gpupipe.loader import Loader, cursor_of
 from gpupipe.pipeline import Pipeline, built_once
-from gpupipe.plan.plan import Plan, Position
+from gpupipe.plan.epoch import Position
+from gpupipe.plan.plan import Plan
+from gpupipe.transforms.base import Batch
 
 TRAIN = "train"  # tf.estimator.ModeKeys.TRAIN
 WRAPPED = ("gpupipe", "wrapped")  # a collection in the graphs that `wrap_model_fn` augments in
@@ -42,8 +45,8 @@ def input_fn(
     given = None if step is None else arguments.whole_number("step", step, 0)
 
     @functools.cache
-    def worker(index: int, count: int) -> tuple[Built, tf.Variable]:
-        return cursor_of(whole).for_worker(index, count).built, lanes.eagerly(_counter)
+    def worker(index: int, count: int) -> tuple[Built, Passes]:
+        return cursor_of(whole).for_worker(index, count).built, Passes()
 
     def host_batches(
         input_context: tf.distribute.InputContext | None = None,
@@ -54,12 +57,16 @@ def input_fn(
         built, passes = worker(context.input_pipeline_id, context.num_input_pipelines)
         start = _position(built.plan, _steps_taken(mode, config) if given is None else given)
         replicas = context.num_replicas_in_sync // context.num_input_pipelines
+        # No feeder stands by to retry a file on which the decoder fails, so the graph catches that.
         if lanes.in_v1_graph():
             tf.compat.v1.add_to_collection(Built, built)
             callers.around_next_model_fn(_naming_the_wrapper)
-            batches = _batches_from(built, start, replicas)
+            batches = built.host.plain(start, built.speed, True, replicas)
+            if mode == TRAIN and context.num_replicas_in_sync > 1:
+                batches = _never_empty(batches)
         else:
-            batches = _epoch_by_epoch(built, start, replicas, passes)
+            # A strategy calls a dataset function once, so the dataset itself must move on.
+            batches = built.host.epoch_by_epoch(passes, start, built.speed, True, replicas)
         if not built.recipe.repeat:
             return batches
         # Knowing that, a strategy doesn't ask all workers in every step whether their data ended.
@@ -117,34 +124,21 @@ def _steps_taken(mode: str | None, config: Any) -> int:
 
 
 def _position(plan: Plan, step: int) -> Position:
-    if plan.steps is None or plan.skips or plan.recipe.service:
+    if plan.epoch.steps is None or plan.skips or plan.recipe.service:
         # The place can't be worked out. Epoch number `step` is at least one that no run has seen.
         return Position(step)
-    return plan.position(*divmod(step, plan.steps))
+    return plan.epoch.position(*divmod(step, plan.epoch.steps))
 
 
-def _batches_from(built: Built, start: Position, replicas: int) -> tf.data.Dataset:
-    # No feeder stands by to retry a file on which the decoder fails, so the graph must catch that.
-    return built.host.plain(start, built.speed, catches_errors=True, replicas=replicas)
-
-
-def _counter() -> tf.Variable:
-    with tf.device(HOST):
-        return tf.Variable(0, dtype=tf.int64, trainable=False)
-
-
-def _epoch_by_epoch(
-    built: Built, start: Position, replicas: int, passes: tf.Variable
-) -> tf.data.Dataset:
-    """A strategy calls a dataset function once, so the dataset itself must move on."""
+def _never_empty(parts: tf.data.Dataset) -> tf.data.Dataset:
+    """A replica with no sample of its own gets the one before. A model_fn's loss would be NaN."""
 
     @tf.autograph.experimental.do_not_convert
-    def one_pass(_: tf.Tensor) -> tf.data.Dataset:
-        earlier = passes.assign_add(1) - 1
-        resumes = tf.cast(tf.equal(earlier, 0), tf.int64)
-        place = Position(start.epoch + earlier, start.step * resumes, start.sample * resumes)
-        return _batches_from(built, place, replicas)
+    def filled(spare: Batch, part: Batch) -> tuple[Batch, Batch]:
+        part = tf.cond(tf.size(part["index"]) > 0, lambda: part, lambda: spare)
+        return {name: values[-1:] for name, values in part.items()}, part
 
-    options = _batches_from(built, start, replicas).options()  # only the outermost count
+    if parts.element_spec["index"].shape[0] is not None:
+        return parts
     with tf.device(HOST):
-        return built.host.owning(tf.data.Dataset.range(1).flat_map(one_pass).with_options(options))
+        return parts.scan(bridge.blank(parts.element_spec), filled)

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from gpupipe.base.lanes import plain_shapes
 from gpupipe.device.augmenter import CheckedAugmenter
+from gpupipe.device.contract import check_examples
 from gpupipe.host.built import Built
 from gpupipe.loader import Loader
 from gpupipe.pipeline import Pipeline, recipe_of
@@ -62,6 +63,7 @@ def wrap_model_fn(
             else:
                 if mode == TRAIN:
                     _require_same_transforms(recipe, built.recipe)
+                    check_examples(built.host.augmentation, [x] if x else [], [y])
                 batch = built.augmenter(batch)
         given = {
             "features": batch if x is None else _entry("x", x, batch),

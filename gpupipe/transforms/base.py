@@ -33,6 +33,11 @@ class Step:
         return isinstance(self.transform, GeometricTransform | FieldTransform)
 
     @property
+    def averages(self) -> bool:
+        """Whether its resample reads every pixel, however much it shrinks."""
+        return getattr(self.transform, "_averages", False)
+
+    @property
     def mixes(self) -> bool:
         return isinstance(self.transform, BatchTransform)
 

@@ -14,7 +14,8 @@ from gpupipe.base import machine
 from gpupipe.device import placement
 from gpupipe.errors import PipelineWarning
 from gpupipe.host.built import build
-from gpupipe.host.memory import bytes_of
+from gpupipe.host.datasets import HostDatasets
+from gpupipe.plan.cache import Cache
 from gpupipe.plan.identity import describe
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
@@ -87,14 +88,15 @@ def remedies(rig: Rig, stages: Mapping[str, float], whole: float, room: int) -> 
 
 def _caches(rig: Rig, room: int) -> list[Remedy]:
     cached, plan = replace(rig.part().recipe, cache="auto"), rig.plan
-    each = bytes_of(rig.host_batch) / len(rig.host_batch["index"]) / plan.crop_views
-    if plan.decode is not None and cached.whole_size is not None:
-        each *= math.prod(cached.whole_size) / math.prod(plan.decode.size)
+    each = HostDatasets(replace(plan, cache=Cache(plan.size)).changed(cache="auto")).sample_bytes(
+        "cache"
+    )[1]
     needs, line = round(each * (plan.size or 0)), '.cache("auto")'
     share = "all" if needs <= room else f"{room / needs:.0%}"
     remark = f" from the second epoch, with {share} of {machine.format_bytes(needs)} in memory"
     found = [Remedy(f"`{line}`", cached, line, remark * bool(needs), min(needs, room))]
-    if needs > room and plan.decode and plan.decode.dtype == "uint8" and plan.decode.channels != 4:
+    decode = plan.recipe.decode
+    if needs > room and decode and decode.dtype == "uint8" and decode.channels != 4:
         line = '.cache("auto", quality=90)'
         found.append(
             Remedy(f"`{line}`", replace(cached, cache_quality=90), line, " from the second epoch")
@@ -179,12 +181,12 @@ def advise(
 
 def page_cache_note(plan: Plan, reads: ReadLog) -> str | None:
     """Says so if the reads that were timed hardly touched a disk."""
-    if plan.cache is None:
+    if plan.filled is None:
         on_disk = (
             plan.source.kind not in ("arrays", "dataset") and "://" not in plan.source.location
         )
     else:
-        on_disk = plan.recipe.cache not in ("memory", "device", "auto")
+        on_disk = plan.filled.is_on_disk
     if not on_disk or not reads.sizes:
         return None
     assert plan.size is not None

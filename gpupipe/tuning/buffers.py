@@ -68,7 +68,7 @@ def study_buffers(
 ) -> BufferStudy:
     """Choose the smallest that mixes well within `room` bytes, unless one was `given`."""
     most = max(room // sample_bytes, 1)
-    count = len(classes) if classes is not None else plan.share(plan.size or 0) or default
+    count = len(classes) if classes is not None else plan.epoch.share or default
 
     def judged(size: int) -> Buffer:
         mixed = (

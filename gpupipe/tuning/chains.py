@@ -15,9 +15,9 @@ from gpupipe.tuning.rig import Rig
 
 def chain_timer(rig: Rig, transforms: Sequence[Transform]) -> Callable[[float], float]:
     """Compiles `transforms` in place of the pipeline's. Gives a function from seconds to a rate."""
-    plan, speed = rig.plan, rig.built.speed
-    augmentation = replace(plan.augmentation, transforms=tuple(transforms))
-    augmenter = CheckedAugmenter(augmentation, speed.engine, speed.device, store=plan.store)
+    host, speed = rig.built.host, rig.built.speed
+    augmentation = replace(host.augmentation, transforms=tuple(transforms))
+    augmenter = CheckedAugmenter(augmentation, speed.engine, speed.device, store=host.store)
     batch = placement.copy_to(rig.built.device, rig.host_batch)
     rig.limits.within(lambda: augmenter(batch))
 

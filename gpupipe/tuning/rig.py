@@ -13,8 +13,9 @@ from gpupipe.device.augmenter import CheckedAugmenter
 from gpupipe.host.built import Built, tried_augmenter
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.route import Route
-from gpupipe.plan.caches import KeptSamples
-from gpupipe.plan.plan import ECHO_WINDOW, Plan
+from gpupipe.plan.cache import Cache
+from gpupipe.plan.epoch import ECHO_WINDOW
+from gpupipe.plan.plan import Plan
 from gpupipe.plan.settings import Speed
 from gpupipe.transforms.base import Batch
 from gpupipe.tuning.consumers import Consume, consumed
@@ -49,7 +50,7 @@ class Rig:
         return rate
 
     def keeps(self, speed: Speed) -> bool:
-        return self.plan.kept is not None or speed.cache is not None
+        return self.plan.filling is not None or speed.cache is not None
 
     def host(self, speed: Speed) -> HostDatasets:
         """With a cache that fills as it runs, the host half as it is after the first epoch."""
@@ -66,22 +67,25 @@ class Rig:
     @property
     def kept_share(self) -> float:
         """How much of the data the pipeline's own `cache("auto")` has room for."""
-        kept = self.plan.kept
+        kept = self.plan.filling
         return 1 if kept is None else min(self._room / kept.sample_bytes / (self._whole or 1), 1)
 
     @functools.cached_property
     def _room(self) -> int:
-        return self.plan.kept.room if self.plan.kept else 2**62
+        return self.plan.filling.room if self.plan.filling else 2**62
 
     @functools.cached_property
     def _second_epoch(self) -> HostDatasets:
         """A part of the data, of which the same share is kept as would be of the whole."""
         part, host, speed = self.part(), self.built.host, self.timed(self.built.speed)
         share = self.kept_share
-        if part is not self.plan or part.kept is None:
-            host = HostDatasets(replace(part, kept=KeptSamples(part.size)))
-            host.batch_spec(speed)
-        kept, batches = host.plan.kept, _FEWEST_KEPT_BATCHES if part.rows is None else part.steps
+        if part is not self.plan or part.filling is None:
+            host = HostDatasets(replace(part, cache=Cache(part.size)))
+            host.trace(speed)
+        kept, batches = (
+            host.plan.filling,
+            _FEWEST_KEPT_BATCHES if part.rows is None else part.epoch.steps,
+        )
         assert kept is not None
         kept.room = self._room if share == 1 else int(share * (part.size or 0) * kept.sample_bytes)
         with running(host, speed, self.limits) as first_epoch:
@@ -97,7 +101,7 @@ class Rig:
     @functools.cached_property
     def host_batch(self) -> Batch:
         """A real batch, not yet augmented."""
-        host = self.built.host if self.plan.kept is None else self._second_epoch
+        host = self.built.host if self.plan.filling is None else self._second_epoch
         with running(host, self.timed(self.built.speed), self.limits) as batches:
             return next(batch for batch in batches if rows_of(batch))
 
@@ -107,7 +111,7 @@ class Rig:
     def augmenter(self, speed: Speed) -> CheckedAugmenter:
         key = self._device_stage(speed)
         if key not in self._augmenters:
-            build = functools.partial(tried_augmenter, self.plan, self.built.batch_spec, speed)
+            build = functools.partial(tried_augmenter, self.built.host, speed)
             self._augmenters[key] = self.limits.within(build)
         return self._augmenters[key]
 
@@ -128,11 +132,7 @@ class Rig:
 
     def _batch_shapes(self) -> list[Batch]:
         plan, batch = self.plan, self.host_batch
-        short = (
-            plan.share(plan.size or 0) % plan.recipe.batch_size
-            if plan.recipe.remainder == "keep"
-            else 0
-        )
+        short = plan.epoch.share % plan.recipe.batch_size if plan.recipe.remainder == "keep" else 0
         if short in (0, rows_of(batch)):
             return [batch]
         with tf.device(placement.HOST):

@@ -19,7 +19,7 @@ from gpupipe.host.conveyor import deliveries
 from gpupipe.host.datasets import FOREVER, HostDatasets
 from gpupipe.host.feeder import Feeder
 from gpupipe.host.route import Route
-from gpupipe.plan.plan import Position
+from gpupipe.plan.epoch import Position
 from gpupipe.plan.settings import Speed
 from gpupipe.sources.reading import Sample
 

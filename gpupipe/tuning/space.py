@@ -6,7 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gpupipe.plan.plan import CYCLE, Plan
+from gpupipe.plan.plan import Plan
+from gpupipe.sources.reading import CYCLE
 
 _READ_THREADS = (4, 8, 16, 32, 64, 128, 256)
 _AMPLE = 3  # a stage this many times faster than the slowest holds nothing back
@@ -36,7 +37,7 @@ def axes(
         "engine": ["graph"] * (engine == "xla" and slowest == "augment"),
         "device_prefetch": [1, 4],
         "read_threads": _read_threads(plan, stages, cores),
-        "cache": ["memory"] * plan.may_cache_unasked,
+        "cache": ["memory"] * plan.recipe.may_cache_unasked,
     }
     return {name: found[name] for name in (*_FIRST_FOR[slowest], *found) if found[name]}
 
@@ -50,9 +51,9 @@ def _calls(cores: int, slowest: str) -> list[int]:
 
 
 def _read_threads(plan: Plan, stages: Mapping[str, float], cores: int) -> list[int]:
-    if plan.rows is None or not (plan.decode or plan.recipe.maps):
+    if plan.rows is None or not (plan.decodes or plan.recipe.maps):
         return []
-    if plan.cache is not None and plan.cache.memory_bytes:
+    if plan.filled is not None and not plan.filled.is_on_disk:
         return []
     if not plan.reader.seeks:
         return [CYCLE, CYCLE // 4] if plan.recipe.shuffle_kind else []

@@ -119,7 +119,7 @@ class StageTimer:
         self._hosts = stage_hosts(rig.plan)
         self.reads = ReadLog()  # the latest
         for host in self._hosts.values():
-            host.batch_spec(rig.built.speed)
+            host.trace(rig.built.speed)
         copies = placement.find_device(None) != placement.HOST
         self.names = [*self._hosts, *["transfer"] * copies, "augment", *["model"] * bool(rig.step)]
 

@@ -14,9 +14,9 @@ import tensorflow as tf
 from gpupipe.base import machine
 from gpupipe.base.bridge import without
 from gpupipe.device import placement
-from gpupipe.host.memory import Footprint, bytes_of, room_to_keep
-from gpupipe.plan import probe, settings
-from gpupipe.plan.caches import KeptSamples
+from gpupipe.host.memory import Footprint, room_to_keep
+from gpupipe.plan import settings
+from gpupipe.plan.cache import Cache
 from gpupipe.plan.settings import Speed
 from gpupipe.tuning import advice, buffers, space
 from gpupipe.tuning.result import Details, Measured, TuneResult
@@ -42,10 +42,7 @@ class Tuner:
         self._baseline = rig.built.speed
         self._timer = StageTimer(rig)
         rig.route(self._baseline)
-        augmented = rig.augmented(self._baseline, rig.host_batch)
-        self._footprint = Footprint(
-            self._plan, probe.sample_bytes(self._plan), *map(bytes_of, (rig.host_batch, augmented))
-        )
+        self._footprint = Footprint.estimated(rig.built.host)
         held, free = self._footprint.parts(self._baseline)["cache"], machine.free_memory()
         self._ram_budget = min(ram_budget or held + free // 2, held + free)
         self._budget = self._window = 0.0  # seconds in all, and those timed in one run
@@ -163,7 +160,7 @@ class Tuner:
         """The bytes that a cache would get at the next `build`."""
         buffers = self._footprint.beside_cache(replace(self._baseline, cache="memory"))
         budget = self._ram_budget if by_profile else self._baseline.ram_budget
-        return room_to_keep(KeptSamples(self._plan.size, by_profile), buffers, budget)
+        return room_to_keep(Cache(self._plan.size, by_profile), buffers, budget)
 
     @property
     def cache_pays(self) -> bool:

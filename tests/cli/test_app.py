@@ -59,7 +59,7 @@ def fail_with(monkeypatch, error):
     def raise_it(*_):
         raise error
 
-    monkeypatch.setattr(check, "open_target", raise_it)
+    monkeypatch.setattr(check, "open_input", raise_it)
 
 
 def test_ctrl_c_still_gives_one_object(gpupipe, monkeypatch):

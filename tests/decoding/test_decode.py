@@ -77,13 +77,11 @@ def test_antialias_matches_pillow(tmp_path):
         assert difference.max() <= 1, name
 
 
-def test_an_antialiased_middle_lies_on_the_decoders_reduced_grid(tmp_path):
+def test_an_antialiased_middle_is_pillows(tmp_path):
     data = encode(photo(200, 302, blur=0.5))
     (ours,) = decoded(write(tmp_path, {"a.jpg": data}), 32, fit="crop", antialias=True)
-    halved = Image.open(io.BytesIO(data))
-    halved.draft("RGB", (151, 100))
-    middle = halved.crop((26, 0, 126, 100)).resize((32, 32), Image.Resampling.BILINEAR)
-    assert gap(ours, middle).max() <= 1
+    middle = Image.open(io.BytesIO(data)).crop((51, 0, 251, 200))
+    assert gap(ours, middle.resize((32, 32), Image.Resampling.BILINEAR)).max() <= 1
 
 
 def test_no_resize_skips_pixels(tmp_path):

@@ -10,8 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import gpupipe as gp
-from gpupipe.host.cache import disk, label_frames
-from gpupipe.loader import cursor_of
+from gpupipe.host.cache import disk
 from gpupipe.pipeline import recipe_of
 from gpupipe.tools.check import check
 from tests.sources.scratch_files import write
@@ -125,18 +124,13 @@ def test_yolo_is_upright_and_an_older_cache_is_kept_only_if_it_agrees(tmp_path, 
         outline = np.reshape(OUTLINE, (4, 2)) / [80, 160]
         write(tmp_path, f"labels/{turn}.txt", " ".join(map(str, [0, *outline.ravel()])))
     pipeline = gp.from_yolo(tmp_path, masks="instance").cache(tmp_path / ".cache")
-    with monkeypatch.context() as patch:  # as the first release wrote it
-        patch.setattr(label_frames, "expected", lambda plan: {})
-        older = built(pipeline, annotated="stored")
+    older = built(pipeline, annotated="stored")
     np.testing.assert_allclose(first(older)["boxes"][1, 0], [24, 56, 36, 72], atol=1e-3)
     with monkeypatch.context() as patch:
         patch.setattr(disk, "_fill", None)
         built(pipeline, annotated="stored")
     loader = built(pipeline)
     assert_on_the_shape(first(loader))
-    plan = cursor_of(loader).built.plan
-    agrees = [label_frames.are_as_first_released(plan, np.array([row])) for row in range(3)]
-    assert agrees == [True, False, False]
 
 
 def test_vocs_pngs(tmp_path):

@@ -4,8 +4,8 @@ import tensorflow as tf
 from scipy import ndimage
 
 import gpupipe as gp
+from gpupipe.base.schema import Entry, Schema
 from gpupipe.device.augmentation import Augmentation
-from gpupipe.device.target import Pair
 from tests.device.gpu_kernels import gpu_problems
 from tests.transforms.running import keys, pictures, run
 
@@ -44,7 +44,8 @@ def test_class_numbers_are_not_interpolated():
 def test_a_larger_target_follows_on_a_gpus_ops():
     large = ndimage.gaussian_filter(pictures(6, 72, 84), (0, 5, 5, 0))
     small = large.reshape(6, 24, 3, 28, 3, 3).mean((2, 4), np.float32) / 255
-    stage = Augmentation((gp.Mosaic(), *GEOMETRY, gp.CutMix()), pair=Pair(3, from_files=True))
+    from_files = Schema({"target": Entry("target", tf.uint8, (72, 84, 3), becomes_unit=True)})
+    stage = Augmentation((gp.Mosaic(), *GEOMETRY, gp.CutMix()), given=from_files)
     given = {"image": tf.constant(small), "target": tf.constant(large), "key": keys(6)}
     function = tf.function(lambda it: stage.run(it, fused=False), autograph=False)
     batch = function(given)

@@ -30,7 +30,7 @@ def finished(pipeline, **options):
 
 
 def kept_of(loader):
-    return cursor_of(loader).built.plan.kept
+    return cursor_of(loader).built.plan.filling
 
 
 class Counted:

@@ -32,7 +32,7 @@ def on_both(pipeline, cache, engine="graph", chain=(), views=1):
     cached = pipeline.cache(cache) if cache else pipeline
     loader = cached.augment(*chain, views=views).options(device="CPU:1", engine=engine).build(3)
     built = cursor_of(loader).built
-    assert built.host.in_blocks(built.speed).blocks is not None
+    assert built.host.in_blocks is not None
     return loader, pipeline.augment(*chain, views=views).options(engine=engine).build(3)
 
 

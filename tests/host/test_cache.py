@@ -2,7 +2,6 @@ import errno
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,11 +144,11 @@ def test_two_users_of_one_store_fill_it_once(tmp_path, fills):
         np.testing.assert_array_equal(pixels(loader), IMAGES)
 
 
-def test_a_version_1_store_still_opens(tmp_path, fills):
+def test_a_version_1_store_is_filled_again(tmp_path, fills):
     shutil.copytree(os.path.join(os.path.dirname(__file__), "stored", "cache-v1"), tmp_path / "c")
     images = numbered(3, size=2)[0]
     np.testing.assert_array_equal(pixels(on_disk(tmp_path / "c", images)), images)
-    assert not fills
+    assert len(fills) == 1
 
 
 def test_what_cannot_be_cached_says_so_before_any_work(tmp_path, fills, monkeypatch):
@@ -196,12 +195,3 @@ def test_one_crowded_image_does_not_swell_every_cached_sample(tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.glob("c/*/*.bin")) < 4 * 300
     assert (batch["box_labels"].numpy() == 0).sum(axis=1).tolist() == [5000, 1, 2, 3]
     np.testing.assert_allclose(batch["boxes"][1, :2], [[2, 3, 6, 5], [0, 0, 0, 0]])
-
-
-def test_a_version_1_store_with_boxes_still_opens(tmp_path, fills):
-    shutil.copytree(Path(__file__).parent / "stored" / "cache-v1-boxes", tmp_path / "c")
-    boxes = np.float32([[[0, 0, 2, 4]], [[2, 2, 4, 4]]])
-    arrays = gp.from_arrays(numbered(2)[0], boxes=boxes)
-    (batch,) = arrays.decode(2).cache(tmp_path / "c").batch(2).build()
-    np.testing.assert_array_equal(batch["boxes"], boxes / 2)
-    assert not fills

@@ -1,7 +1,6 @@
 """A shard that is rewritten must never lend its images to the old labels."""
 
 import gzip
-import json
 import os
 
 import pytest
@@ -49,15 +48,10 @@ def labels_of(source):
     return source()._recipe.source.labels("int").values.tolist()
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_an_index_is_kept_until_its_shard_changes(released, tmp_path, cache_dir):
+def test_an_index_is_kept_until_its_shard_changes(tmp_path, cache_dir):
     source = write(tmp_path / "shard", "tar", [0, 1, 2])
     labels_of(source)
     (index,) = cache_dir.glob("indexes/*")
-    if released:  # the first release noted no change time
-        document = json.loads(gzip.decompress(index.read_bytes()))
-        del document["changed"]
-        index.write_bytes(gzip.compress(json.dumps(document).encode()))
     stored = index.read_bytes()
     assert labels_of(source) == [0, 1, 2] and index.read_bytes() == stored
     while (tmp_path / "shard").stat().st_ctime_ns <= index.stat().st_mtime_ns:  # a coarse clock

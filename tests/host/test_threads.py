@@ -7,6 +7,7 @@ import gpupipe as gp
 from gpupipe.base import machine
 from gpupipe.decoding.libraries import fallback
 from gpupipe.host import threads
+from gpupipe.host.datasets import HostDatasets
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.settings import Speed
 from tests.pictures import encode, photo, write
@@ -43,7 +44,7 @@ def test_other_files_are_decoded_while_a_slow_one_is(files, monkeypatch):
     [
         (224, {}, 16, 2),
         (8000, {}, 2, 2),
-        (224, {"ram_budget": 8 * 5 * 224 * 224 * 3}, 5, 2),
+        (224, {"ram_budget": 8 * 5 * (224 * 224 * 3 + 100)}, 5, 2),
         (224, {"num_parallel_calls": 1}, 1, None),
         (224, {"num_parallel_calls": 6}, 6, 6),
         (224, {"read_threads": 10}, -1, 12),
@@ -51,5 +52,5 @@ def test_other_files_are_decoded_while_a_slow_one_is(files, monkeypatch):
 )
 def test_the_queue_keeps_to_memory_and_to_given_settings(files, size, options, calls, pool):
     recipe = gp.from_folder(files).decode(size).batch(1).options(**options)._recipe
-    plan, speed = Plan(recipe), Speed(**recipe.options)
-    assert (threads.decoding_calls(plan, speed), threads.private_pool(plan, speed)) == (calls, pool)
+    held, speed = HostDatasets(Plan(recipe)).decoder_bytes, Speed(**recipe.options)
+    assert (threads.decoding_calls(held, speed), threads.private_pool(held, speed)) == (calls, pool)

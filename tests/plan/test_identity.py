@@ -1,4 +1,4 @@
-"""Users' states, profiles and caches hold these digests. Never regenerate the file."""
+"""Users' states and profiles hold these digests. Never regenerate the file."""
 
 import json
 from pathlib import Path
@@ -18,4 +18,4 @@ def test_a_pipeline_is_known_as_the_first_release_knew_it(name):
     plan = planned(PIPELINES[name])
     profiles = [identity.of_profile(plan.recipe, bare) for bare in (False, True)]
     state = "".join(identity.of_state(plan).values())
-    assert [state, *profiles, identity.of_cache(plan)] == RELEASED[name]
+    assert [state, *profiles] == RELEASED[name][:3]  # the fourth named a cache, which is made anew

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import gpupipe as gp
-from gpupipe.plan.plan import Position
+from gpupipe.plan.epoch import Position
 from gpupipe.plan.state import StateFormat
 from tests import numbered
 from tests.numbered import SIZE, assert_same, indices

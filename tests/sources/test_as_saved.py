@@ -1,8 +1,6 @@
 """Files and masks as people really save them."""
 
-import gzip
 import io
-import json
 import warnings
 
 import numpy as np
@@ -14,7 +12,7 @@ from gpupipe.decoding.libraries.fallback import UnreadableImage, decode_mask
 from gpupipe.sources import listing
 from gpupipe.sources.files.folder import folder_source
 from gpupipe.sources.files.locate import locate
-from gpupipe.sources.shards.tar import TarFormat, tar_source
+from gpupipe.sources.shards.tar import tar_source
 from tests.sources.shard_helpers import tar_bytes
 
 pytestmark = pytest.mark.one_lane
@@ -109,16 +107,3 @@ def test_why_a_sample_has_no_image(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         tar_source(shard(tmp_path, "a.left.jpg", "a.right.jpg"), image="left.jpg")
-
-
-def test_an_older_index_is_kept_and_still_warns(tmp_path, cache_dir, monkeypatch):
-    path = shard(tmp_path, "a.jpg", "a.1.jpg")
-    with pytest.warns(gp.PipelineWarning):
-        tar_source(path)
-    [stored] = (cache_dir / "indexes").iterdir()
-    document = json.loads(gzip.decompress(stored.read_bytes()))
-    del document["unread"]
-    stored.write_bytes(gzip.compress(json.dumps(document).encode()))
-    monkeypatch.delattr(TarFormat, "scan")
-    with pytest.warns(gp.PipelineWarning, match=r"\*\.1\.jpg"):
-        assert tar_source(path).size == 1

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import gpupipe as gp
 from gpupipe.host.datasets import HostDatasets
-from gpupipe.plan.plan import Position
+from gpupipe.plan.epoch import Position
 from gpupipe.plan.settings import Speed
 from tests import numbered
 from tests.numbered import KINDS, SIZE, assert_same, indices

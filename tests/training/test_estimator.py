@@ -141,6 +141,22 @@ def test_each_replica_augments_its_own_part_and_a_restart_goes_on(tmp_path):
     assert_same(model.taken(), first_halves)  # only the first replica's hooks run
 
 
+def test_no_replica_trains_on_an_empty_batch(tmp_path):
+    pipeline, model = numbered.arrays(9).batch(4).options(engine="graph"), Model()
+
+    def with_a_mean(features, labels, mode):
+        spec = model.model_fn(features, labels, mode)
+        return spec._replace(loss=spec.loss + tf.reduce_mean(features["image"]))
+
+    config = tf.estimator.RunConfig(
+        str(tmp_path),
+        session_config=v1.ConfigProto(device_count={"CPU": 3}),
+        train_distribute=tf.distribute.MirroredStrategy(["CPU:1", "CPU:2"]),
+    )
+    estimator = tf.estimator.Estimator(gp.wrap_model_fn(with_a_mean, pipeline), config=config)
+    assert estimator.train(gp.input_fn(pipeline)).get_variable_value("global_step") == 3
+
+
 def test_replicas_fed_by_hand_draw_their_own_augmentations(tmp_path):
     pipeline = numbered.arrays(2).batch(2).augment(gp.Brightness(0.5)).options(engine="graph")
     model, images = Model(), []

@@ -94,7 +94,9 @@ def test_a_call_stops_where_steps_per_epoch_says(cache):
 @pytest.mark.parametrize("cache", [None, "device"])
 def test_replicas_take_several_steps_in_a_call(cache):
     loader = loader_of(cache, "drop", device="CPU:1")
-    with tf.distribute.MirroredStrategy(["CPU:1", "CPU:2"]).scope():
+    # A process can have collective ops for only one group of devices, and other tests use three.
+    summed = tf.distribute.ReductionToOneDevice()
+    with tf.distribute.MirroredStrategy(["CPU:1", "CPU:2"], summed).scope():
         model = classifier(steps_per_execution=4)
     gp.fit(model, loader, epochs=2, verbose=0)
     tiny.assert_same_weights(model, by_keras(loader, 22))

@@ -174,9 +174,9 @@ def test_the_remedies_for_decoding_run_as_they_are_printed(photos):
 
 def test_a_cache_is_timed_on_a_part_that_keeps_the_same_share():
     rig = rig_of(gp.from_arrays(np.zeros((4000, 8, 8, 3), np.uint8)).cache("auto").batch(4))
-    rig.plan.kept.room = 1000 * 8 * 8 * 3
+    rig.plan.filling.room = 1000 * 8 * 8 * 3
     part = rig.host(rig.built.speed).plan
-    assert (part.size, part.kept.count) == (32, 8)
+    assert (part.size, part.filling.count) == (32, 8)
 
 
 @pytest.fixture

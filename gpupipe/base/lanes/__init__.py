@@ -11,7 +11,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -147,11 +147,23 @@ def plain_shapes() -> Iterator[None]:
         tf.compat.v1.disable_v2_tensorshape()
 
 
-def shuffles_itself(dataset: tf.data.Dataset) -> bool:
-    steps = [dataset]
-    for step in steps:
-        steps += private(step, "_inputs")()
-    return any("Shuffle" in type(step).__name__ for step in steps)
+class DatasetStep(NamedTuple):
+    """The last step of a dataset."""
+
+    kind: str  # such as "Shuffle" or "ParallelMap"
+    inputs: list[tf.data.Dataset]
+    graphs: list[tf.Graph]  # of the functions that it calls
+    is_unordered: bool  # whether two passes, or two processes, may get different orders from it
+
+
+def step_of(dataset: tf.data.Dataset) -> DatasetStep:
+    kind, own = type(dataset).__name__.strip("_").removesuffix("Dataset"), vars(dataset)
+    is_unordered = own.get("_deterministic") == "false"
+    if kind == "Shuffle":
+        is_seeded = any(tf.get_static_value(private(dataset, n)) for n in ("_seed", "_seed2"))
+        is_unordered = not is_seeded or private(dataset, "_reshuffle_each_iteration") is not False
+    graphs = [each.function.graph for each in private(dataset, "_functions")()]
+    return DatasetStep(kind, private(dataset, "_inputs")(), graphs, is_unordered)
 
 
 def memory_limit(device: str) -> int:

@@ -23,10 +23,6 @@ def _functions() -> Iterator[str]:
         graph = graph.outer_graph
 
 
-def in_dataset_map() -> bool:
-    return not tf.executing_eagerly() and any(n.startswith("Dataset_map") for n in _functions())
-
-
 def in_keras_step() -> bool:
     return not tf.executing_eagerly() and any(map(_STEPS.fullmatch, _functions()))
 

@@ -16,7 +16,7 @@ from gpupipe.decoding.libraries.integrity import JPEG_MAGIC
 from gpupipe.decoding.options import DecodeOptions
 from gpupipe.decoding.resize import Cut
 
-# An antialiased crop is reduced in the decoder only while that leaves this factor.
+# An antialiased random crop is reduced in the decoder only while that leaves this factor.
 _REDUCING_GAP = 3.0
 
 
@@ -54,10 +54,8 @@ def _jpeg(decode: DecodeOptions, data: tf.Tensor, tries: tf.Tensor | None) -> Cu
             return Cut(convert(decode, pixels), frame, corner, extent, orientation)
         least = resize.stored_size(decode, frame, orientation)
         if decode.antialias:
-            # A crop's window can move onto the reduced grid. A whole image with an odd side
-            # would be stretched, and `shorter` promises Pillow's very window.
-            may_move = decode.crop or (decode.fit == "crop" and not decode.shorter)
-            least = least * _REDUCING_GAP if may_move else extent
+            # Reducing first moves real photographs by up to 17 levels from Pillow's resize.
+            least = least * _REDUCING_GAP if decode.crop else extent
         cut = functools.partial(jpeg.decode_window, data, frame, channels=min(decode.channels, 3))
         if decode.shorter:  # the filter reads beyond the window
             pixels = cut(tf.zeros([2]), frame, least * (frame / extent))[0]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import uuid
@@ -20,16 +21,14 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import machine, storage
-from gpupipe.decoding.decoder import PLACEMENT
 from gpupipe.errors import DataError, warn
-from gpupipe.host.cache import label_frames
 from gpupipe.host.cache.filling import Filling
 from gpupipe.plan import identity
-from gpupipe.plan.caches import Arrays
-from gpupipe.plan.plan import Plan
+from gpupipe.plan.cache import Arrays
 
+# Raise it whenever the files or the samples in them would differ. The cache is then filled again.
+VERSION = 3
 _CHECKSUMS = "_crc32"
-_BYTES = "bytes"  # the type of an entry whose rows differ in length, such as JPEGs
 
 
 def open_or_fill(root: str, filling: Filling) -> tuple[Arrays, Callable[[np.ndarray], None]]:
@@ -44,7 +43,8 @@ def open_or_fill(root: str, filling: Filling) -> tuple[Arrays, Callable[[np.ndar
     if source.kind == "folder" and Path(root).is_relative_to(source.location):
         raise ValueError(f"cache({root!r}) lies inside the data folder. Choose a path outside it.")
     key, expected = identity.of_cache(filling.plan), {"stamp": stamp, "data": source.fingerprint()}
-    expected |= label_frames.expected(filling.plan)
+    if source.objects is not None and source.objects.sizes is not None:
+        expected["sizes"] = storage.digest(source.objects.sizes.tobytes())
     if None in filling.functions:
         warn(
             "A function given to map(cached=True) calls Python or reads a variable or a file, so "
@@ -52,41 +52,28 @@ def open_or_fill(root: str, filling: Filling) -> tuple[Arrays, Callable[[np.ndar
         )
     if filling.functions:
         expected["functions"] = " ".join(each or uuid.uuid4().hex for each in filling.functions)
-    # New kinds of cache are written as version 2. So are boxes, but a version 1 store that already
-    # holds them is looked for first.
-    recipe = filling.plan.recipe
-    is_new_kind = filling.plan.defers_crop or recipe.cache_quality or recipe.cached_maps
-    newest = 2 if is_new_kind or PLACEMENT in filling.specs else 1
-    for version in range(1, newest + 1):
-        folder = Path(root) / f"gpupipe-v{version}-{key}"
-        if version == newest or folder.exists():
-            store = _locked(folder, expected | {"version": version}, filling, version == newest)
-            if store is not None:
-                break
-    assert store is not None
+    store = _locked(
+        Path(root) / f"gpupipe-v{VERSION}-{key}", expected | {"version": VERSION}, filling
+    )
     for index, reason in store.manifest["skipped"]:
         filling.skipped.add(index, reason)
     return dict(store.arrays), store.verify
 
 
-def _locked(
-    folder: Path, expected: Mapping[str, Any], filling: Filling, may_fill: bool
-) -> _Store | None:
+def _locked(folder: Path, expected: Mapping[str, Any], filling: Filling) -> _Store:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Reading takes the lock too, or another process could replace half of the files meanwhile.
         with filelock.FileLock(folder / "lock"):
-            store = _Store.open(folder, expected, filling.plan)
+            store = _Store.open(folder, expected)
             # A sample may have been skipped for a reason that has passed, such as a lost mount.
             if store and not filling.can_decode_any([i for i, _ in store.manifest["skipped"]]):
                 return store
             _clear(folder)
-            return _fill(folder, expected, filling) if may_fill else None
+            return _fill(folder, expected, filling)
     except OSError as error:
-        read_only = (
-            None if os.access(folder, os.W_OK) else _Store.open(folder, expected, filling.plan)
-        )
-        if read_only is None and may_fill:
+        read_only = None if os.access(folder, os.W_OK) else _Store.open(folder, expected)
+        if read_only is None:
             raise OSError(
                 error.errno,
                 f"Can't write cache({str(folder.parent)!r}): {error.strerror}. Choose another.",
@@ -95,19 +82,25 @@ def _locked(
 
 
 class _Strings:
-    """Rows of bytes that lie end to end in one file. It stands in for an array of objects."""
+    """Strings of bytes that lie end to end in one file. It stands in for an array of objects."""
 
     dtype = np.dtype(object)
 
     def __init__(self, path: Path, ends: np.ndarray) -> None:
-        self._ends, self.shape = ends, ends.shape
-        self._data = np.memmap(path, np.uint8, "r", shape=(ends[-1],)) if ends[-1] else ends[:0]
-
-    def __getitem__(self, row: int) -> bytes:
-        return self._data[self._ends[row - 1] if row else 0 : self._ends[row]].tobytes()
+        self.shape, self._edges = ends.shape, np.append(0, ends)
+        self._data = _mapped(path, tf.uint8, (self._edges[-1],))
 
     def take(self, rows: np.ndarray, axis: int) -> np.ndarray:
-        return np.array([self[row] for row in rows.tolist()], object)
+        count = math.prod(self.shape[1:])
+        places = (rows[:, None] * count + np.arange(count)).ravel().tolist()
+        strings = [self._data[self._edges[n] : self._edges[n + 1]].tobytes() for n in places]
+        return np.array(strings, object).reshape(len(rows), *self.shape[1:])
+
+
+def _mapped(path: Path, dtype: tf.DType, shape: tuple[int, ...]) -> np.ndarray:
+    if 0 in shape:  # an empty file can't be mapped
+        return np.empty(shape, dtype.as_numpy_dtype)
+    return np.asarray(np.memmap(path, dtype.as_numpy_dtype, "r", shape=shape))
 
 
 class _Store:
@@ -116,22 +109,19 @@ class _Store:
         self.arrays: dict[str, Any] = {}
         for name, entry in sorted(manifest["arrays"].items(), reverse=True):  # the ends come first
             path, shape = folder / entry["file"], (manifest["count"], *entry["shape"])
-            if entry["dtype"] == _BYTES:
+            if entry["dtype"] == "string":
                 self.arrays[name] = _Strings(path, self.arrays.pop(_ends_of(name)))
             else:
-                self.arrays[name] = np.asarray(np.memmap(path, entry["dtype"], "r", shape=shape))
+                self.arrays[name] = _mapped(path, tf.as_dtype(entry["dtype"]), shape)
         self._checksums = self.arrays.pop(_CHECKSUMS)
         self._verified = np.zeros(manifest["count"], bool)
 
     @classmethod
-    def open(cls, folder: Path, expected: Mapping[str, Any], plan: Plan) -> _Store | None:
+    def open(cls, folder: Path, expected: Mapping[str, Any]) -> _Store | None:
         try:
             manifest = json.loads((folder / "manifest.json").read_bytes())
             if manifest.pop("digest") != _digest(manifest):
                 raise ValueError("its manifest has changed")
-            is_old = label_frames.KEY in expected and label_frames.KEY not in manifest
-            if is_old:
-                manifest[label_frames.KEY] = expected[label_frames.KEY]
             if any(manifest[key] != value for key, value in expected.items()):
                 return None
             store = cls(folder, manifest)
@@ -140,11 +130,6 @@ class _Store:
             entries = manifest["arrays"].values()
             if any((folder / e["file"]).stat().st_mtime_ns != e["written"] for e in entries):
                 store.verify(np.arange(manifest["count"]))  # copied, or tampered with
-            if is_old:
-                if not label_frames.are_as_first_released(plan, store.arrays["index"]):
-                    return None
-                with contextlib.suppress(OSError):  # a read-only cache is looked at each time
-                    _write_manifest(folder, manifest)
         except (OSError, ValueError, LookupError, TypeError, AttributeError, DataError) as error:
             if isinstance(error, DataError) or (folder / "manifest.json").exists():
                 warn(f"The cache in {folder} is damaged, and is being filled again.")
@@ -170,10 +155,15 @@ def _ends_of(name: str) -> str:
 def _checksum(arrays: Arrays, row: int) -> int:
     total = 0
     for _, array in sorted(arrays.items()):
-        total = zlib.crc32(
-            array[row] if array.dtype == object else array[row : row + 1].data, total
-        )
+        values = array.take(np.array([row]), 0) if array.dtype == object else array[row : row + 1]
+        for part in values.flat if array.dtype == object else [_octets(values)]:
+            total = zlib.crc32(part, total)
     return total
+
+
+def _octets(values: np.ndarray) -> memoryview:
+    """Python's buffers know no bfloat16, but any array can be seen as bytes."""
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
 
 def _digest(manifest: Mapping[str, Any]) -> str:
@@ -216,14 +206,13 @@ def _fill(folder: Path, expected: Mapping[str, Any], filling: Filling) -> _Store
 def _write_arrays(folder: Path, filling: Filling) -> dict[str, Any]:
     """With ordinary writes, because a full disk kills a process that writes to a memory map."""
     texts = [name for name, spec in filling.specs.items() if spec.dtype == tf.string]
-    if lists := [name for name in texts if filling.specs[name].shape.rank]:
-        raise ValueError(f"A folder can cache one text for a sample, but {lists} holds several.")
-    specs = filling.specs | {_ends_of(name): tf.TensorSpec([], tf.int64) for name in texts}
+    ends = {_ends_of(name): tf.TensorSpec(filling.specs[name].shape, tf.int64) for name in texts}
+    specs = filling.specs | ends
     specs[_CHECKSUMS] = tf.TensorSpec([], tf.uint32)
     entries: dict[str, dict[str, Any]] = {
         name: {
             "file": f"{n}.bin",
-            "dtype": _BYTES if name in texts else np.dtype(s.dtype.as_numpy_dtype).str,
+            "dtype": s.dtype.name,
             "shape": [*s.shape],
         }
         for n, (name, s) in enumerate(specs.items())
@@ -236,13 +225,13 @@ def _write_arrays(folder: Path, filling: Filling) -> dict[str, Any]:
                 [_checksum(chunk, row) for row in range(len(chunk["index"]))], np.uint32
             )
             for name in texts:
-                rows = chunk.pop(name)
+                rows = chunk.pop(name).ravel()
                 chunk[_ends_of(name)] = files[name].tell() + np.cumsum(
                     [*map(len, rows)], dtype=np.int64
                 )
                 files[name].writelines(rows)
             for name, values in (chunk | {_CHECKSUMS: sums}).items():
-                files[name].write(values.data)
+                files[name].write(_octets(values))
             count += len(sums)
         for name, file in files.items():
             file.flush()

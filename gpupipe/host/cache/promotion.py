@@ -12,12 +12,11 @@ import tensorflow as tf
 
 from gpupipe.base import lanes, machine
 from gpupipe.device import placement
-from gpupipe.host.cache.filled import on_device
+from gpupipe.host.cache.filled import move_to_device
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.ending import entries_for
 from gpupipe.host.memory import bytes_of
-from gpupipe.plan.caches import FilledCache, KeptSamples
-from gpupipe.plan.plan import Plan
+from gpupipe.plan.cache import Cache
 from gpupipe.plan.settings import Speed
 
 _SHARE_OF_SPARE = 0.5  # of what the device has free at its fullest moment
@@ -71,20 +70,18 @@ class Promotion:
 
     def __init__(self, device: str) -> None:
         self.device, self.size, self._has_failed = device, 0, False  # its size is in bytes
-        self._cache: FilledCache | None = None
+        self._cache: Cache | None = None
         self._hosts: weakref.WeakKeyDictionary[HostDatasets, HostDatasets]
         self._hosts = weakref.WeakKeyDictionary()
         self._readers: set[weakref.WeakMethod[Callable[[], None]]] = set()
 
     @staticmethod
-    def is_possible(plan: Plan, device: str) -> bool:
-        recipe = plan.recipe
-        if recipe.cache != "auto" or plan.kept is None or device == placement.HOST:
-            return False
-        on_host = recipe.maps[recipe.cached_maps :] or recipe.cache_quality or plan.defers_patches
-        if on_host or not plan.reads_by_index:
-            return False
-        return plan.kept.specs["image"].shape.rank != 2  # the host gives those their channel axis
+    def is_possible(host: HostDatasets, device: str) -> bool:
+        plan = host.plan
+        is_asked = plan.recipe.cache == "auto" and plan.filling is not None
+        return (
+            is_asked and device != placement.HOST and plan.reads_by_index and not host.needs_pixels
+        )
 
     def host_for(
         self,
@@ -95,17 +92,19 @@ class Promotion:
         stop_reading: Callable[[], None],
     ) -> HostDatasets:
         """`host`, or the same batches with `ROW` in place of their pixels."""
-        plan, kept = host.plan, host.plan.kept
+        plan, kept = host.plan, host.plan.filling
         if kept is None or not kept.is_complete or wants.device != self.device:
             return host
-        read = kept.specs if wants.names is None else _read_for(wants.names, host, speed)
-        pictures = {name for name in plan.pictures if name in read}
-        if self._cache is None and self._has_room(plan, pictures, speed, wants, watch):
-            self._move(plan, pictures, speed)
-        if self._cache is None or not pictures <= self._cache.store.specs.keys():  # type: ignore[union-attr]
+        read = host.batch_spec
+        read = read if wants.names is None else entries_for(wants.names, host.augmentation, read)
+        pictures = {name for name in host.schema.pictures if name in read}
+        size = kept.count * bytes_of({name: host.schema[name].spec for name in pictures})
+        if self._cache is None and self._has_room(size, kept.used, speed, wants, watch):
+            self._move(host, pictures, size, speed)
+        if self._cache is None or not pictures <= {*self._cache.schema.pictures}:
             return host
         if host not in self._hosts:
-            moved = replace(plan, kept=None, cache=self._cache)
+            moved = replace(plan, cache=self._cache)
             self._hosts[host] = HostDatasets(moved, host.skipped)
         self._readers.add(weakref.WeakMethod(stop_reading))
         return self._hosts[host]
@@ -125,16 +124,12 @@ class Promotion:
         self._cache, self._hosts, self._readers = None, weakref.WeakKeyDictionary(), set()
         self._moved.discard(self)
 
-    def _has_room(
-        self, plan: Plan, pictures: Collection[str], speed: Speed, wants: Wants, watch: Watch
-    ) -> bool:
-        kept = plan.kept
-        assert kept is not None
+    def _has_room(self, size: int, held: int, speed: Speed, wants: Wants, watch: Watch) -> bool:
+        """For `size` bytes on the device, of a cache that holds `held` in memory."""
         if self._has_failed or not (wants.has_trained or watch.has_seen_the_model)():
             return False
-        size = _bytes(kept, pictures)
         # On its way up, the data passes through two more copies on the host.
-        if 2 * size > min(machine.free_memory() / 2, (speed.ram_budget or math.inf) - kept.used):
+        if 2 * size > min(machine.free_memory() / 2, (speed.ram_budget or math.inf) - held):
             return False
         if placement.is_cpu(self.device):
             return True
@@ -143,22 +138,10 @@ class Promotion:
         needed += sum(each.size for each in self._moved if each.device == self.device)
         return size <= _SHARE_OF_SPARE * (lanes.memory_limit(self.device) - needed)
 
-    def _move(self, plan: Plan, pictures: Collection[str], speed: Speed) -> None:
-        kept, rows = plan.kept, plan.rows
-        assert kept is not None and rows is not None
-        names = [name for name in kept.specs if name in pictures or name not in plan.pictures]
+    def _move(self, host: HostDatasets, pictures: Collection[str], size: int, speed: Speed) -> None:
         try:
-            arrays = kept.take(rows, names) | {"index": rows}
-            self._cache = lanes.eagerly(lambda: on_device(plan, arrays, speed))
-            self.size = _bytes(kept, pictures)
+            self._cache = lanes.eagerly(lambda: move_to_device(host, pictures, speed))
+            self.size = size
             self._moved.add(self)
         except (MemoryError, tf.errors.OpError):  # a copy with no room is an internal error
             self._has_failed = True
-
-
-def _bytes(kept: KeptSamples, names: Collection[str]) -> int:
-    return kept.count * bytes_of({name: kept.specs[name] for name in names})
-
-
-def _read_for(names: Collection[str], host: HostDatasets, speed: Speed) -> Collection[str]:
-    return entries_for(names, host.plan.augmentation, host.batch_spec(speed))

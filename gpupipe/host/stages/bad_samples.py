@@ -10,11 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import bridge
+from gpupipe.base.schema import Schema
 from gpupipe.errors import DataError, warn
-from gpupipe.host.stages.base import HostStage, Run, Setting, one_by_one
-from gpupipe.host.stages.batch import USED
-from gpupipe.plan.plan import Plan
-from gpupipe.sources.reading import PROBLEM, Sample
+from gpupipe.host.stages.base import USED, HostStage, Run, Setting, one_by_one
+from gpupipe.sources.reading import PROBLEM, Reader, Sample
 from gpupipe.sources.source import Source
 
 # An error in a graph reaches Python only as text: `RefuseBad`'s report, or a callback's exception.
@@ -59,31 +58,30 @@ class SkippedSamples:
             )
 
 
-def report_known_faults(plan: Plan, skipped: SkippedSamples) -> None:
-    """Refuse or skip now what the listing already shows, and not at the end of an epoch."""
-    source = plan.source
-    if not source.defects or plan.rows is None:
+def report_known_faults(
+    source: Source, chosen: np.ndarray | None, skipped: SkippedSamples | None
+) -> None:
+    """Skip now what the listing already shows to be bad, or with no `skipped` refuse it."""
+    if not source.defects or chosen is None:
         return
-    rows = np.intersect1d(plan.rows, list(source.defects)).tolist()
-    if rows and not plan.skips:
-        others = f" ({len(rows):,} samples are bad; `gpupipe check` lists them)" * (len(rows) > 1)
-        error = DataError(source.name(rows[0]), source.defects[rows[0]] + others)
-        if not source.shares_files:
-            raise error
-        # What comes before the damage in a shard can still be read, as it always could.
-        return warn(f'{error}. The epoch will stop there, unless decode has on_error="skip".')
+    rows = np.intersect1d(chosen, list(source.defects)).tolist()
     for row in rows:
+        if skipped is None:
+            others = f" ({len(rows):,} samples are bad; `gpupipe check` lists them)"
+            raise DataError(source.name(row), source.defects[row] + others * (len(rows) > 1))
         skipped.add(row, source.defects[row])
 
 
 class SkipBad(HostStage):
     name = "check"
 
-    def __init__(self, plan: Plan, skipped: SkippedSamples) -> None:
-        super().__init__(plan)
+    def __init__(self, skipped: SkippedSamples) -> None:
         self._skipped = skipped
 
-    def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
+    def output(self, schema: Schema) -> Schema:
+        return schema.without(PROBLEM)
+
+    def apply(self, dataset: tf.data.Dataset, schema: Schema, run: Run) -> tf.data.Dataset:
         def is_good(_: tf.Tensor, sample: Sample) -> tf.Tensor:
             inputs, spec = [sample["index"], sample[PROBLEM]], tf.TensorSpec([], tf.bool)
             return tf.cond(
@@ -92,6 +90,8 @@ class SkipBad(HostStage):
                 lambda: bridge.call(self._skipped.add, inputs, [spec])[0],
             )
 
+        if PROBLEM not in schema:
+            return dataset
         # Counting batches no longer tells the position, so each sample carries its own.
         good = one_by_one(dataset).enumerate(run.start + 1).filter(is_good)
         return good.map(lambda used, sample: bridge.without(sample, PROBLEM) | {USED: used})
@@ -104,16 +104,22 @@ class RefuseBad(HostStage):
     """Fails at a batch with a bad sample, in words that `as_data_error` can read."""
 
     name = "check"
-    leaves_pixels = True
+    leaves_pixels = takes_blocks = True
 
-    def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
-        return dataset.map(self._checked) if PROBLEM in dataset.element_spec else dataset
+    def __init__(self, reader: Reader, location: str) -> None:
+        self._reader, self._location = reader, location
+
+    def output(self, schema: Schema) -> Schema:
+        return schema.without(PROBLEM)
+
+    def apply(self, dataset: tf.data.Dataset, schema: Schema, run: Run) -> tf.data.Dataset:
+        return dataset.map(self._checked) if PROBLEM in schema else dataset
 
     def _checked(self, batch: Sample) -> Sample:
         first = tf.argmax(tf.not_equal(batch[PROBLEM], ""))
         index, problem = batch["index"][first], batch[PROBLEM][first]
-        path = self.plan.reader.path(index)
-        name = self.plan.source.location if path is None else path
+        path = self._reader.path(index)
+        name = self._location if path is None else path
         name = tf.strings.unicode_transcode(name, "UTF-8", "UTF-8")  # or Python couldn't read it
         report = ["bad sample", index, name, "because", problem, "."]
         check = tf.raw_ops.Assert(condition=tf.equal(problem, ""), data=report)
@@ -130,7 +136,10 @@ class RequireUnchanged(HostStage):
     name = "check"
     leaves_pixels = True
 
-    def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def apply(self, dataset: tf.data.Dataset, schema: Schema, run: Run) -> tf.data.Dataset:
         def checked(batch: Sample) -> Sample:
             spec = tf.TensorSpec([None], tf.int64)
             return batch | {"index": bridge.call(self._check, [batch["index"]], [spec])[0]}
@@ -138,7 +147,7 @@ class RequireUnchanged(HostStage):
         return dataset.map(checked)
 
     def _check(self, indices: np.ndarray) -> np.ndarray:
-        self.plan.source.require_unchanged(indices)
+        self._source.require_unchanged(indices)
         return indices
 
     def describe(self, setting: Setting) -> str:

@@ -1,25 +1,31 @@
 """The two kinds of stage, and how a list of them becomes a dataset.
 
-An element of a dataset is a dict of tensors for one sample, or for many along a first axis.
+An element of a dataset is a dict of tensors for one sample, or for many along a first axis. A
+schema describes one sample, however many an element has.
 """
 
 from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import tensorflow as tf
 
 from gpupipe.base.buffers import Buffers, is_large
-from gpupipe.plan.plan import Plan
+from gpupipe.base.schema import Schema
 from gpupipe.sources.reading import Sample
+
+# A batch's scalar entry: how many of the epoch's samples are used up once it is delivered. The
+# cursor saves that as its position. It is no part of a sample, so no schema has it.
+USED = "_used"
 
 # Samples in an element, until they are needed one by one. Each step of a dataset costs as much as a
 # small read.
 CHUNK = 32
+_MOST_CHUNK_BYTES = 16 << 20
 
 Setting = Callable[[str], str]  # from a speed setting's name to its value and origin, in words
 
@@ -40,15 +46,20 @@ class Run:
 
 
 class HostStage(abc.ABC):
+    """Holds its own settings, and knows of a sample only what the schema says."""
+
     name: ClassVar[str]
     inner: Sequence[HostStage] = ()  # the stages that it runs in a way of its own
     leaves_pixels: ClassVar[bool] = False  # whether a full batch's pixels stay where they lie
+    needs_pixels: ClassVar[bool] = False  # whether it computes with them, so that they must be here
+    takes_blocks: ClassVar[bool] = False  # whether it is right for many batches in one element
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.recipe = plan, plan.recipe
+    def output(self, schema: Schema) -> Schema:
+        """What it makes of such samples. It raises if it can't take them."""
+        return output_of(self.inner, schema)
 
     @abc.abstractmethod
-    def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
+    def apply(self, dataset: tf.data.Dataset, schema: Schema, run: Run) -> tf.data.Dataset:
         """One epoch after this stage. A list's first stage makes the samples, and is given None."""
 
     @abc.abstractmethod
@@ -67,45 +78,95 @@ class Gathering(HostStage):
     there.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
-        self.buffers = Buffers(is_locked=False)
-        self.gathered: set[str] = set()  # the entries that lie in those, known once it is traced
+    @functools.cached_property
+    def buffers(self) -> Buffers:
+        return Buffers(is_locked=False)
 
-    def gathers(self, name: str, spec: tf.TensorSpec) -> bool:
-        """Notes an entry of a batch, and says whether it is one of `gathered`."""
-        if name in self.plan.pictures and is_large(spec.shape, spec.dtype):
-            self.gathered.add(name)
-        return name in self.gathered
+    @staticmethod
+    def gathered(schema: Schema) -> set[str]:
+        """The entries that lie in its buffers."""
+        specs = {name: s for name, s in schema.specs.items() if name in schema.pictures}
+        fixed = {name: spec for name, spec in specs.items() if spec.shape.is_fully_defined()}
+        return {name for name, spec in fixed.items() if is_large([1, *spec.shape], spec.dtype)}
 
 
 class SampleStage(HostStage):
     """A stage that does the same to each sample, for many side by side."""
 
+    needs_pixels = True
+
     @abc.abstractmethod
-    def work(self, sample: Sample, run: Run) -> Sample: ...
+    def work(self, sample: Sample, schema: Schema, run: Run) -> Sample: ...
 
     def threads(self, run: Run) -> tf.Tensor | None:
         """How many samples it takes at once. With None it shares the next stage's calls."""
         return run.calls
 
-    def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
-        return _side_by_side([self], dataset, run)
+    def apply(self, dataset: tf.data.Dataset, schema: Schema, run: Run) -> tf.data.Dataset:
+        return _side_by_side([self], dataset, schema, run)
 
 
-def chain(stages: Sequence[HostStage], dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
+class Together(SampleStage):
+    """Several stages in one call, so that no queue between them holds whole images."""
+
+    def __init__(self, name: str, stages: Sequence[SampleStage]) -> None:
+        self.name, self.inner = name, stages  # type: ignore[misc]
+
+    def threads(self, run: Run) -> tf.Tensor:
+        return run.decoding_calls
+
+    def work(self, sample: Sample, schema: Schema, run: Run) -> Sample:
+        return through(self.inner, sample, schema, run)
+
+    def describe(self, setting: Setting) -> str:
+        return "each whole image goes through these in one call:"
+
+
+def output_of(stages: Sequence[HostStage], schema: Schema = Schema()) -> Schema:  # noqa: B008
+    return functools.reduce(lambda given, stage: stage.output(given), stages, schema)
+
+
+def walk(
+    stages: Sequence[HostStage],
+    schema: Schema = Schema(),  # noqa: B008
+) -> Iterator[tuple[HostStage, Schema]]:
+    """Each stage with what it is given, and after it those inside it."""
+    for stage in stages:
+        yield stage, schema
+        yield from walk(stage.inner, schema)
+        schema = stage.output(schema)
+
+
+def chain(
+    stages: Sequence[HostStage], dataset: tf.data.Dataset, schema: Schema, run: Run
+) -> tf.data.Dataset:
     """Apply the stages in order."""
-    sharing: list[SampleStage] = []
+    sharing: list[HostStage] = []
     for stage, following in zip(stages, [*stages[1:], None], strict=True):
-        if not isinstance(stage, SampleStage):
-            dataset = stage.apply(dataset, run)
-        elif stage.threads(run) is None and isinstance(following, SampleStage):
-            sharing.append(stage)
-        elif sharing:
-            dataset, sharing = _side_by_side([*sharing, stage], dataset, run), []
+        sharing.append(stage)
+        shares = isinstance(stage, SampleStage) and stage.threads(run) is None
+        if shares and isinstance(following, SampleStage):
+            continue
+        if len(sharing) > 1:
+            dataset = _side_by_side(sharing, dataset, schema, run)
         else:
-            dataset = stage.apply(dataset, run)
+            dataset = stage.apply(dataset, schema, run)
+        schema, sharing = output_of(sharing, schema), []
+        _assert_described(dataset, schema, stage)
     return dataset
+
+
+def through(stages: Sequence[HostStage], sample: Sample, schema: Schema, run: Run) -> Sample:
+    """One sample, after all these stages."""
+    for stage in stages:
+        assert isinstance(stage, SampleStage)
+        sample, schema = stage.work(sample, schema, run), stage.output(schema)
+    return sample
+
+
+def chunk_for(sample_bytes: int) -> int:
+    """How many samples may go in one element: fewer, the larger they are."""
+    return min(max(_MOST_CHUNK_BYTES // max(sample_bytes, 1), 1), CHUNK)
 
 
 def pixel_writers(stages: Sequence[HostStage]) -> list[HostStage]:
@@ -121,9 +182,23 @@ def one_by_one(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.unbatch() if is_batched(dataset) else dataset
 
 
-def _side_by_side(stages: list[SampleStage], dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
-    def work(sample: Sample) -> Sample:
-        return functools.reduce(lambda done, stage: stage.work(done, run), stages, sample)
-
+def _side_by_side(
+    stages: Sequence[HostStage], dataset: tf.data.Dataset, schema: Schema, run: Run
+) -> tf.data.Dataset:
+    assert isinstance(stages[-1], SampleStage)
     threads = stages[-1].threads(run)
-    return one_by_one(dataset).map(work, run.calls if threads is None else threads)
+    return one_by_one(dataset).map(
+        lambda sample: through(stages, sample, schema, run),
+        run.calls if threads is None else threads,
+    )
+
+
+def _assert_described(dataset: tf.data.Dataset, schema: Schema, stage: HostStage) -> None:
+    lead, said = int(is_batched(dataset)), schema.specs
+    made = {
+        name: tf.TensorSpec(spec.shape[lead:], spec.dtype)
+        for name, spec in dataset.element_spec.items()
+        if name != USED
+    }
+    agree = made.keys() == said.keys() and all(said[k].is_compatible_with(made[k]) for k in made)
+    assert agree, f"{type(stage).__name__} made {made}, but its schema says {said}"

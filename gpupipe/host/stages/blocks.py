@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
+from gpupipe.base.schema import Schema
 from gpupipe.host.stages.base import HostStage, Run, Setting, chain, pixel_writers
 from gpupipe.host.stages.order import Order
-from gpupipe.plan.plan import Plan
+from gpupipe.plan.epoch import Epoch
 
 _MOST_BYTES = 2 << 20
 _FEWEST_BATCHES = 4
@@ -27,18 +28,13 @@ class Blocks:
     batches: int
 
     @classmethod
-    def of(cls, plan: Plan, batch_bytes: int) -> Blocks | None:
+    def of(cls, stages: Sequence[HostStage], epoch: Epoch, schema: Schema) -> Blocks | None:
         """None unless arithmetic alone says which samples each batch has."""
-        recipe, cache = plan.recipe, plan.cache
-        works_on_samples = plan.decode or recipe.cache_quality or plan.defers_patches
-        if works_on_samples or recipe.maps[recipe.cached_maps if cache else 0 :] or plan.kept:
+        if not all(stage.takes_blocks for stage in stages):
             return None
-        if plan.size is None or not plan.reads_by_index or recipe.echo > 1 or recipe.service:
-            return None
-        full = min(plan.share(plan.size) // recipe.batch_size, plan.steps_for(plan.size))
-        full -= plan.halves_last_batch(plan.size)
-        most = min(_MOST_BYTES // batch_bytes, full)
-        if plan.store is None:
+        full = min(epoch.share // epoch.batch_size, epoch.batches) - epoch.halves_last_batch
+        most = min(_MOST_BYTES // (epoch.batch_size * schema.sample_bytes), full)
+        if "image" in schema.specs:
             most = min(most // 2, full // _LEAST_BLOCKS_OF_PIXELS)
             most *= most >= _FEWEST_BATCHES
         if most < 2:
@@ -51,12 +47,14 @@ class VisitBlocks(HostStage):
 
     name = "order"
 
-    def __init__(self, plan: Plan, samples: int) -> None:
-        super().__init__(plan)
-        self._samples = samples
+    def __init__(self, order: Order, size: int, samples: int) -> None:
+        self._order, self._size, self._samples = order, size, samples
 
-    def apply(self, dataset: None, run: Run) -> tf.data.Dataset:
-        visits, size = Order(self.plan, run.epoch).visits(), self.recipe.batch_size
+    def output(self, schema: Schema) -> Schema:
+        return self._order.schema
+
+    def apply(self, dataset: None, schema: Schema, run: Run) -> tf.data.Dataset:
+        visits, size = self._order.visits(run.epoch), self._size
 
         def block(start: tf.Tensor) -> dict[str, tf.Tensor]:
             places = tf.minimum(start + tf.range(size, dtype=tf.int64), self._samples - 1)
@@ -66,7 +64,7 @@ class VisitBlocks(HostStage):
         return tf.data.Dataset.range(first, self._samples, size).map(block)
 
     def describe(self, setting: Setting) -> str:
-        return f"{self.recipe.batch_size:,} samples at a time"
+        return f"{self._size:,} samples at a time"
 
 
 class InBlocks(HostStage):
@@ -75,20 +73,20 @@ class InBlocks(HostStage):
     name = "blocks"
 
     def __init__(
-        self, plan: Plan, blocks: Blocks, whole: Sequence[HostStage], usual: Sequence[HostStage]
+        self, epoch: Epoch, blocks: Blocks, whole: Sequence[HostStage], usual: Sequence[HostStage]
     ) -> None:
-        super().__init__(plan)
-        self._blocks, self.inner, self._usual = blocks, whole, usual
+        self._epoch, self._blocks, self.inner, self._usual = epoch, blocks, whole, usual
 
-    def apply(self, dataset: None, run: Run) -> tf.data.Dataset:
-        blocks, done = chain(self.inner, None, run), self._blocks.batches
-        if done == self.plan.steps:
+    def apply(self, dataset: None, schema: Schema, run: Run) -> tf.data.Dataset:
+        blocks, done = chain(self.inner, None, schema, run), self._blocks.batches
+        if done == self._epoch.steps:
             return blocks
         step, start = (
             tf.maximum(run.step, done),
-            tf.maximum(run.start, done * self.recipe.batch_size),
+            tf.maximum(run.start, done * self._epoch.batch_size),
         )
-        return blocks.concatenate(chain(self._usual, None, replace(run, step=step, start=start)))
+        rest = chain(self._usual, None, schema, replace(run, step=step, start=start))
+        return blocks.concatenate(rest)
 
     def pixel_writers(self) -> list[HostStage]:
         return [*pixel_writers(self.inner), *pixel_writers(self._usual)]

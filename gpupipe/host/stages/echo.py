@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import bridge, buffers
-from gpupipe.host.stages.base import Gathering, Run, Setting
-from gpupipe.host.stages.batch import USED, empty_batch
+from gpupipe.base.schema import Schema
+from gpupipe.host.stages.base import USED, Gathering, Run, Setting
+from gpupipe.host.stages.batch import empty_batch
 from gpupipe.host.stages.order import echoed
-from gpupipe.host.stages.patches import of_each_patch
-from gpupipe.plan.plan import ECHO_WINDOW
+from gpupipe.plan.epoch import ECHO_WINDOW
 from gpupipe.sources.reading import Sample
 
 
@@ -25,7 +25,13 @@ class Echo(Gathering):
 
     name = "echo"
 
-    def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
+    def __init__(self, uses: int) -> None:
+        self._uses = uses
+
+    def output(self, schema: Schema) -> Schema:
+        return schema.without_axis("use")
+
+    def apply(self, dataset: tf.data.Dataset, schema: Schema, run: Run) -> tf.data.Dataset:
         def side_by_side(
             columns: dict[str, tf.data.Dataset],
         ) -> tuple[tf.Tensor, tuple[Sample, ...]]:
@@ -38,39 +44,43 @@ class Echo(Gathering):
         # The next window is decoded while this one is dealt.
         windows = dataset.window(ECHO_WINDOW).map(side_by_side).prefetch(1)
         # A run that resumes starts again at its window's first sample.
-        return windows.flat_map(self._deal).skip(run.step % (self.recipe.echo * ECHO_WINDOW))
+        dealt = windows.flat_map(lambda count, window: self._deal(count, window, schema))
+        return dealt.skip(run.step % (self._uses * ECHO_WINDOW))
 
-    def _deal(self, batches: tf.Tensor, window: Sequence[Sample]) -> tf.data.Dataset:
+    def _deal(
+        self, batches: tf.Tensor, window: Sequence[Sample], schema: Schema
+    ) -> tf.data.Dataset:
         counts = tf.stack([tf.size(batch["index"], tf.int64) for batch in window])
         stops, used = tf.cumsum(counts), window[-1][USED]
         keys = tf.concat([batch["key"] for batch in window], 0)
+
+        gathered = self.gathered(self.output(schema))
 
         def deal(use: tf.Tensor) -> tuple[tf.Tensor, Sample]:
             new_keys, order = echoed(keys, use)
             dealt = {"key": tf.gather(new_keys, order)}
             for name in bridge.without(window[0], USED, "key"):
-                has_uses = name in of_each_patch(self.plan)
+                has_uses = schema[name].has_axis("use")
                 parts = [batch[name][:, use] if has_uses else batch[name] for batch in window]
-                dealt[name] = self._in_order(name, parts, order)
+                in_order = self._in_order if name in gathered else _in_order
+                dealt[name] = in_order(parts, order)
             return use, dealt
 
         def cut(use: tf.Tensor, dealt: Sample) -> tf.data.Dataset:
             def batch(number: tf.Tensor) -> Sample:
                 start, stop = stops[number] - counts[number], stops[number]
                 # The samples count as used up only when a whole window has been dealt to its end.
-                is_last = tf.equal(use * batches + number + 1, self.recipe.echo * ECHO_WINDOW)
+                is_last = tf.equal(use * batches + number + 1, self._uses * ECHO_WINDOW)
                 done = tf.where(is_last, used, tf.zeros([], tf.int64))
                 return {name: values[start:stop] for name, values in dealt.items()} | {USED: done}
 
             return tf.data.Dataset.range(batches).map(batch)
 
-        return tf.data.Dataset.range(self.recipe.echo).map(deal).flat_map(cut)
+        return tf.data.Dataset.range(self._uses).map(deal).flat_map(cut)
 
-    def _in_order(self, name: str, parts: list[tf.Tensor], order: tf.Tensor) -> tf.Tensor:
+    def _in_order(self, parts: list[tf.Tensor], order: tf.Tensor) -> tf.Tensor:
         """The parts' rows in this order. Pixels go straight to their place, in one copy."""
         spec = tf.TensorSpec([None, *parts[0].shape[1:]], parts[0].dtype)
-        if not self.gathers(name, spec):
-            return tf.gather(tf.concat(parts, 0), order)
         size = tf.constant(spec.shape[1:].num_elements() * spec.dtype.size)
         # TensorFlow lets go of NumPy's memory only after a call to Python. This one frees the
         # last deal's, which the next call then uses again.
@@ -99,4 +109,8 @@ class Echo(Gathering):
             start += count
 
     def describe(self, setting: Setting) -> str:
-        return f"each sample {self.recipe.echo} times, mixed within {ECHO_WINDOW} batches"
+        return f"each sample {self._uses} times, mixed within {ECHO_WINDOW} batches"
+
+
+def _in_order(parts: list[tf.Tensor], order: tf.Tensor) -> tf.Tensor:
+    return tf.gather(tf.concat(parts, 0), order)

@@ -6,7 +6,7 @@ Both ways give the same bytes, so the batches don't depend on which samples were
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ import tensorflow as tf
 from gpupipe.base import bridge, machine
 from gpupipe.base.bridge import without
 from gpupipe.base.buffers import page_locked
-from gpupipe.decoding.decoder import TRIES
+from gpupipe.base.schema import Entry, Schema
+from gpupipe.base.tracing import traced
 from gpupipe.host.stages.base import (
     Gathering,
     HostStage,
@@ -24,14 +25,13 @@ from gpupipe.host.stages.base import (
     Setting,
     chain,
     one_by_one,
+    output_of,
+    through,
 )
 from gpupipe.host.stages.batch import require_fixed_shapes
-from gpupipe.host.stages.compress import likely_bytes
-from gpupipe.plan import probe
-from gpupipe.plan.plan import Plan
+from gpupipe.plan.cache import Cache
 from gpupipe.sources.reading import PROBLEM, Sample
 
-_NOT_KEPT = ("index", "key", TRIES, PROBLEM)
 _DIGEST = "_digest"  # a stream's kept entry: a hash of the payload that the sample was made from
 # With no cache only a crop's window is decoded, which takes about 0.6 of the whole image's time.
 _LEAST_SHARE_UNDER_A_CROP = 0.4
@@ -40,40 +40,35 @@ _LEAST_SHARE_UNDER_A_CROP = 0.4
 _PIECE_BYTES = 2 << 20
 
 
-def stage_for(plan: Plan, stages: Sequence[HostStage]) -> HostStage:
-    return (KeepByIndex if plan.reads_by_index else KeepFromStream)(plan, stages)
-
-
 class _Keep(HostStage):
     name = "cache"
 
-    def __init__(self, plan: Plan, stages: Sequence[HostStage]) -> None:
-        super().__init__(plan)
-        assert plan.kept is not None
-        self.inner, self.kept = stages, plan.kept
+    def __init__(self, cache: Cache, stages: Sequence[HostStage], decodes_more: bool) -> None:
+        """`decodes_more` says that with no cache only a window of each image would be decoded."""
+        self.inner, self._cache, self._decodes_more = stages, cache, decodes_more
 
-    def _note_specs(self, specs: Mapping[str, tf.TensorSpec]) -> None:
-        require_fixed_shapes(self.plan, specs)
-        self.kept.specs = dict(sorted(without(dict(specs), *_NOT_KEPT).items()))
-        self.kept.sample_bytes = max(
-            sum(likely_bytes(*each) for each in self.kept.specs.items()), 1
-        )
-        if self.plan.defers_patches:
-            self.kept.sample_bytes += probe.whole_bytes(self.plan)
+    def output(self, schema: Schema) -> Schema:
+        made = output_of(self.inner, schema)
+        require_fixed_shapes(made)
+        self._cache.schema = row_schema(made).adding(self._own_entries(schema))
+        return made
+
+    def _own_entries(self, schema: Schema) -> dict[str, Entry]:
+        return {}
 
     def _taken(self, indices: tf.Tensor, take: Callable[[np.ndarray], Any] | None = None) -> Sample:
-        specs = [tf.TensorSpec([None, *s.shape], s.dtype) for s in self.kept.specs.values()]
-        values = bridge.call(take or self._take, [indices], specs)
-        return dict(zip(self.kept.specs, values, strict=True))
+        kept = self._cache.schema.specs
+        specs = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in kept.values()]
+        return dict(zip(kept, bridge.call(take or self._take, [indices], specs), strict=True))
 
     def _take(self, indices: np.ndarray) -> list[np.ndarray]:
-        return list(self.kept.take(indices).values())
+        return list(self._cache.take(indices, self._cache.schema.specs).values())
 
     def _offered(self, samples: Sample) -> Sample:
         """The samples, once the cache has seen them. A bad one is tried again in each epoch."""
         index = samples["index"]
         usable = tf.equal(samples[PROBLEM], "") if PROBLEM in samples else index >= 0
-        inputs = [index, usable, *(samples[name] for name in self.kept.specs)]
+        inputs = [index, usable, *(samples[name] for name in self._cache.schema.specs)]
 
         def offer() -> tf.Tensor:
             return bridge.call(self._add, inputs, [tf.TensorSpec([None], tf.int64)])[0]
@@ -83,20 +78,19 @@ class _Keep(HostStage):
         return samples | {"index": tf.cond(has_room, offer, lambda: index)}
 
     def _has_room(self, _: np.ndarray) -> bool:
-        return self.kept.room - self.kept.used >= self.kept.sample_bytes
+        return self._cache.room - self._cache.used >= self._cache.sample_bytes
 
     def _add(self, indices: np.ndarray, usable: np.ndarray, *values: np.ndarray) -> np.ndarray:
-        self.kept.add(indices, dict(zip(self.kept.specs, values, strict=True)), usable)
+        self._cache.add(indices, dict(zip(self._cache.schema.specs, values, strict=True)), usable)
         return indices
 
     def describe(self, setting: Setting) -> str:
-        kept, count = self.kept, self.kept.capacity
+        kept, count = self._cache, self._cache.capacity
         which = f"all {count:,}" if count == kept.size else f"up to {count:,}"
         held = f"{which} samples in memory ({machine.format_bytes(count * kept.sample_bytes)})"
         origin = setting("cache") if kept.by_profile else "auto"
         line = f"{origin}: {held}, kept as the stages below first make them"
-        decodes_more = self.plan.defers_crop and self.recipe.echo == 1
-        if decodes_more and count < _LEAST_SHARE_UNDER_A_CROP * (kept.size or 0):
+        if self._decodes_more and count < _LEAST_SHARE_UNDER_A_CROP * (kept.size or 0):
             line += (
                 ". So few may be slower than no cache, since the others are decoded whole: "
                 "give quality= or a smaller side=, or leave the cache out"
@@ -105,21 +99,32 @@ class _Keep(HostStage):
 
 
 class KeepByIndex(_Keep, Gathering):
-    """Takes chunks of indices, and gives whole batches. A kept sample isn't even read."""
+    """Takes chunks of indices, and gives chunks of samples. A kept sample isn't even read."""
 
-    def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
+    def __init__(
+        self,
+        cache: Cache,
+        stages: Sequence[HostStage],
+        decodes_more: bool,
+        rows: np.ndarray,
+        chunk: int,
+    ) -> None:
+        super().__init__(cache, stages, decodes_more)
+        self._rows, self._chunk = rows, chunk
+
+    def apply(self, dataset: tf.data.Dataset, schema: Schema, run: Run) -> tf.data.Dataset:
         # The branches below must agree, so they all go by what was kept when the epoch began.
         specs = [tf.TensorSpec([None], tf.bool), *[tf.TensorSpec([], tf.bool)] * 2]
         was_kept, has_all, has_room = bridge.call(self._look, [run.epoch], specs)
-        size = self.recipe.batch_size
+        size = self._chunk
 
         def only(kept: bool, chunk: Sample) -> Sample:
             wanted = tf.equal(tf.gather(was_kept, chunk["index"]), kept)
             return {name: tf.boolean_mask(value, wanted) for name, value in chunk.items()}
 
-        made = one_by_one(chain(self.inner, dataset.map(functools.partial(only, False)), run))
-        self._note_specs(made.element_spec)
-        piece = int(np.clip(_PIECE_BYTES // self.kept.sample_bytes, 1, size))
+        missing = dataset.map(functools.partial(only, False))
+        made = one_by_one(chain(self.inner, missing, schema, run))
+        piece = int(np.clip(_PIECE_BYTES // self._cache.sample_bytes, 1, size))
         offered = made.batch(piece).map(self._offered).prefetch(1).unbatch()
         misses = _only_if(has_room, offered).concatenate(_only_if(~has_room, made))
 
@@ -136,17 +141,17 @@ class KeepByIndex(_Keep, Gathering):
         # Mixing goes sample by sample, and costs two more copies than taking whole batches.
         take = self._take_batch if self.buffers.is_locked else None
         whole = dataset.map(lambda chunk: from_memory(chunk, take), run.calls)
-        for name, spec in mixed.element_spec.items():
-            self.gathers(name, spec)
         mixed = page_locked(mixed) if self.buffers.is_locked else mixed
         return _only_if(has_all, whole).concatenate(_only_if(~has_all, mixed))
 
     def _take_batch(self, indices: np.ndarray) -> list[np.ndarray]:
-        return list(self.kept.take(indices, empty=self.buffers.empty).values())
+        return list(
+            self._cache.take(indices, self._cache.schema.specs, self.buffers.empty).values()
+        )
 
     def _look(self, epoch: np.ndarray) -> tuple[np.ndarray, bool, bool]:
-        held = self.kept.holds(np.arange(self.plan.source.size or 0))
-        return held, bool(held[self.plan.rows].all()), self._has_room(epoch)
+        held = self._cache.holds(np.arange(self._rows.max() + 1))
+        return held, bool(held[self._rows].all()), self._has_room(epoch)
 
 
 class KeepFromStream(_Keep, SampleStage):
@@ -155,26 +160,21 @@ class KeepFromStream(_Keep, SampleStage):
     A dataset may give other contents under the same index, so a kept sample is known by its hash.
     """
 
+    def _own_entries(self, schema: Schema) -> dict[str, Entry]:
+        return {_DIGEST: Entry("internal", tf.uint8, (8 * len(row_schema(schema).specs),))}
+
     def threads(self, run: Run) -> tf.Tensor:
         return run.decoding_calls
 
-    def work(self, sample: Sample, run: Run) -> Sample:
-        def through_stages(sample: Sample) -> Sample:
-            for stage in self.inner:
-                assert isinstance(stage, SampleStage)
-                sample = stage.work(sample, run)
-            return sample
-
-        make = tf.function(through_stages, autograph=False).get_concrete_function(sample)
-        payload = [value for _, value in sorted(without(sample, *_NOT_KEPT).items())]
+    def work(self, sample: Sample, schema: Schema, run: Run) -> Sample:
+        make = traced(lambda given: through(self.inner, given, schema, run))
+        payload = [sample[name] for name in row_schema(schema).specs]
         digest = tf.concat([tf.fingerprint(value[None])[0] for value in payload], 0)
-        specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, make.structured_outputs)
-        self._note_specs(specs | {_DIGEST: tf.TensorSpec([8 * len(payload)], tf.uint8)})
         own = {name: sample[name] for name in ("index", "key")}
 
         def from_memory() -> Sample:
             taken = {name: rows[0] for name, rows in self._taken(sample["index"][None]).items()}
-            sound = {PROBLEM: tf.constant("")} if PROBLEM in specs else {}
+            sound = {PROBLEM: tf.constant("")} if PROBLEM in self.output(schema) else {}
             return without(taken, _DIGEST) | own | sound
 
         def made() -> Sample:
@@ -186,8 +186,13 @@ class KeepFromStream(_Keep, SampleStage):
         return tf.cond(is_kept, from_memory, made)
 
     def _holds(self, index: np.ndarray, digest: np.ndarray) -> bool:
-        is_held = self.kept.holds(index)[0]
-        return bool(is_held and (self.kept.take(index, (_DIGEST,))[_DIGEST] == digest).all())
+        is_held = self._cache.holds(index)[0]
+        return bool(is_held and (self._cache.take(index, (_DIGEST,))[_DIGEST] == digest).all())
+
+
+def row_schema(made: Schema) -> Schema:
+    """What a cache holds of such a sample: all that doesn't change with the epoch."""
+    return made.without("index", "key", PROBLEM)
 
 
 def _only_if(condition: tf.Tensor, dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import bridge
 from gpupipe.base.draws import Draws, fold
+from gpupipe.base.schema import Entry, Schema
 from gpupipe.decoding.decoder import TRIES
+from gpupipe.decoding.options import DecodeOptions
 from gpupipe.decoding.patches import draw_places
-from gpupipe.host.stages.base import CHUNK, HostStage, Run, Setting, one_by_one
-from gpupipe.plan.plan import Plan
+from gpupipe.host.stages.base import HostStage, Run, Setting, one_by_one
+from gpupipe.plan.epoch import Epoch
 from gpupipe.sources.reading import Sample
 from gpupipe.transforms.crops import RandomResizedCrop, draw_tries
 
@@ -21,32 +26,37 @@ _ORDER, _CROP, _SHARDS, _BUFFER, _BALANCE, _ECHO = range(-1, -7, -1)
 
 
 class Visit(HostStage):
-    """Gives each sample's `index` and `key`, in chunks. Nothing is read yet."""
+    """Gives each sample's `index` and `key`, in chunks of `size`. Nothing is read yet."""
 
     name = "order"
+    takes_blocks = True
 
-    def apply(self, dataset: None, run: Run) -> tf.data.Dataset:
-        plan, recipe, order = self.plan, self.recipe, Order(self.plan, run.epoch)
-        is_buffered = recipe.shuffle_kind == "buffer"
-        # Where no stage needs the samples one by one, each chunk is a batch already.
-        size = CHUNK if is_buffered or (plan.decode and not plan.kept) else recipe.batch_size
-        if plan.defers_patches:
-            size = 1  # arrays and caches are read a chunk at a time, and whole images are large
-        first = tf.zeros_like(run.start) if is_buffered else run.start
-        visits = order.visits()
+    def __init__(self, order: Order, size: int) -> None:
+        self._order, self._size = order, size
+
+    def output(self, schema: Schema) -> Schema:
+        return self._order.schema
+
+    def apply(self, dataset: None, schema: Schema, run: Run) -> tf.data.Dataset:
+        order, size = self._order, self._size
+        first = tf.zeros_like(run.start) if order.shuffle == "buffer" else run.start
+        visits = order.visits(run.epoch)
         return tf.data.Dataset.range(first, tf.size(visits["index"], tf.int64), size).map(
-            lambda at: order.with_crops({k: v[at : at + size] for k, v in visits.items()})
+            lambda at: order.with_windows({k: v[at : at + size] for k, v in visits.items()})
         )
 
     def describe(self, setting: Setting) -> str:
-        return describe_order(self.plan)
+        return self._order.describe()
 
 
 class ShuffleBuffer(HostStage):
     name = "shuffle"
 
-    def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
-        return Order(self.plan, run.epoch).through_buffer(one_by_one(dataset), run.buffer)
+    def __init__(self, order: Order) -> None:
+        self._order = order
+
+    def apply(self, dataset: tf.data.Dataset, schema: Schema, run: Run) -> tf.data.Dataset:
+        return self._order.through_buffer(one_by_one(dataset), run.buffer, run.epoch)
 
     def describe(self, setting: Setting) -> str:
         return f"through a buffer, {setting('shuffle_buffer')}"
@@ -57,20 +67,11 @@ class SkipDelivered(HostStage):
 
     name = "resume"
 
-    def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
+    def apply(self, dataset: tf.data.Dataset, schema: Schema, run: Run) -> tf.data.Dataset:
         return dataset.skip(run.start)
 
     def describe(self, setting: Setting) -> str:
         return "after restore(), reads up to the position without decoding"
-
-
-def describe_order(plan: Plan) -> str:
-    recipe = plan.recipe
-    exact = recipe.shuffle_kind == "exact"
-    parts = ["an exact permutation each epoch, with no buffer" if exact else "as in the source"]
-    parts += ["classes balanced"] * recipe.balance + ["repeated"] * recipe.repeat
-    parts += ["shard {} of {}".format(*recipe.shard)] * (recipe.shard[1] > 1)
-    return ", ".join([*parts, f"seed {plan.seed}"])
 
 
 def crop_tries(crop: RandomResizedCrop, keys: tf.Tensor, views: int) -> list[tf.Tensor]:
@@ -91,55 +92,86 @@ def _ascending(keys: tf.Tensor) -> tf.Tensor:
     return tf.math.top_k(tf.bitwise.invert(keys), tf.size(keys)).indices
 
 
+@dataclass(frozen=True)
+class WindowDraws:
+    """For a decoder that cuts the windows. Drawing them one sample at a time would slow it."""
+
+    options: DecodeOptions
+    views: int
+
+    def __call__(self, keys: tf.Tensor) -> tf.Tensor:
+        if self.options.crop is None:
+            return patch_places(keys, 0)[:, :1]
+        return tf.stack(crop_tries(self.options.crop, keys, self.views), 1)
+
+    @functools.cached_property
+    def entry(self) -> Entry:
+        with tf.Graph().as_default():
+            tries = self(tf.zeros([1], tf.int64))
+        return Entry("internal", tries.dtype, tuple(tries.shape[1:]))
+
+
+@dataclass(frozen=True, eq=False)
 class Order:
-    """A pure function of the seed and the epoch. Its methods run while tracing."""
+    """A pure function of the seed and the epoch's number. Its methods run while tracing."""
 
-    def __init__(self, plan: Plan, epoch: tf.Tensor) -> None:
-        self._plan = plan
-        self._epoch = epoch
-        self._key = fold(0, plan.seed, epoch)
+    seed: int
+    rows: np.ndarray | None  # the chosen indices. None for a stream with no table.
+    groups: list[np.ndarray]  # the rows of each class, if the classes are drawn equally often
+    shuffle: str | None  # "exact" or "buffer"
+    repeats: bool
+    epoch: Epoch
+    windows: WindowDraws | None
 
-    def visits(self) -> Sample:
+    @property
+    def schema(self) -> Schema:
+        """Of a sample that is yet to be read."""
+        own = {"index": Entry("internal", tf.int64, pad=-1), "key": Entry("internal", tf.int64)}
+        return Schema(own | {TRIES: self.windows.entry} if self.windows else own)
+
+    def describe(self) -> str:
+        exact = self.shuffle == "exact"
+        parts = ["an exact permutation each epoch, with no buffer" if exact else "as in the source"]
+        parts += ["classes balanced"] * bool(self.groups) + ["repeated"] * self.repeats
+        parts += ["shard {} of {}".format(*self.epoch.shard)] * (self.epoch.shard[1] > 1)
+        return ", ".join([*parts, f"seed {self.seed}"])
+
+    def visits(self, number: tf.Tensor) -> Sample:
         """The `index` and `key` of each sample that this shard visits, in order."""
-        plan = self._plan
-        assert plan.rows is not None
-        rows, repeats = self._balanced() if plan.groups else (bridge.constant(plan.rows), 0)
-        keys = self.keys(rows, repeats)
-        index, count = plan.recipe.shard
-        if plan.recipe.shuffle_kind == "exact":
+        assert self.rows is not None
+        rows, repeats = self._balanced(number) if self.groups else (bridge.constant(self.rows), 0)
+        keys = self.keys(number, rows, repeats)
+        index, count = self.epoch.shard
+        if self.shuffle == "exact":
             places = _ascending(fold(keys, _ORDER))[index::count]
             return {"index": tf.gather(rows, places), "key": tf.gather(keys, places)}
         own = slice(index, None, count)
-        if plan.groups and math.gcd(count, len(plan.groups)) > 1:
+        if self.groups and math.gcd(count, len(self.groups)) > 1:
             # The classes take turns, so every `count`th sample would leave some of them out.
-            own = slice(*plan.stretch(len(plan.rows)))
+            own = slice(*self.epoch.stretch)
         return {"index": rows[own], "key": keys[own]}
 
-    def keys(self, indices: tf.Tensor, repeats: tf.Tensor | int = 0) -> tf.Tensor:
-        return fold(self._key, indices, repeats)
+    def keys(self, number: tf.Tensor, indices: tf.Tensor, repeats: Any = 0) -> tf.Tensor:
+        return fold(self._key(number), indices, repeats)
 
-    def with_crops(self, visits: Sample) -> Sample:
-        """Draw the crops for many samples at once, which one by one would slow the decoder."""
-        if self._plan.decode and self._plan.decode.patch:
-            return visits | {TRIES: patch_places(visits["key"], 0)[:, :1]}
-        crop = self._plan.decode.crop if self._plan.decode else None
-        if crop is None:
-            return visits
-        return visits | {TRIES: tf.stack(crop_tries(crop, visits["key"], self._plan.crop_views), 1)}
+    def with_windows(self, visits: Sample) -> Sample:
+        return visits | {TRIES: self.windows(visits["key"])} if self.windows else visits
 
-    def shards(self, count: int) -> tf.Tensor:
-        numbers = tf.range(count, dtype=tf.int64)
-        if self._plan.recipe.shuffle is None:
-            return numbers
-        return tf.gather(numbers, _ascending(fold(self._key, _SHARDS, numbers)))
+    def shards(self, number: tf.Tensor, count: int) -> tf.Tensor:
+        files = tf.range(count, dtype=tf.int64)
+        if self.shuffle is None:
+            return files
+        return tf.gather(files, _ascending(fold(self._key(number), _SHARDS, files)))
 
-    def through_buffer(self, samples: tf.data.Dataset, size: tf.Tensor) -> tf.data.Dataset:
+    def through_buffer(
+        self, samples: tf.data.Dataset, size: tf.Tensor, number: tf.Tensor
+    ) -> tf.data.Dataset:
         # `Dataset.shuffle` would mix in `tf.random.set_seed`, and a resumed run could differ.
         specs = tf.nest.flatten(samples.element_spec)
         shuffled = tf.raw_ops.ShuffleDataset(
             input_dataset=tf.data.experimental.to_variant(samples),
             buffer_size=size,
-            seed=fold(self._key, _BUFFER, self._plan.recipe.shard[0]),
+            seed=fold(self._key(number), _BUFFER, self.epoch.shard[0]),
             seed2=1,
             reshuffle_each_iteration=False,
             output_types=[spec.dtype for spec in specs],
@@ -147,19 +179,22 @@ class Order:
         )
         return tf.data.experimental.from_variant(shuffled, samples.element_spec)
 
-    def _balanced(self) -> tuple[tf.Tensor, tf.Tensor]:
+    def _key(self, number: tf.Tensor) -> tf.Tensor:
+        return fold(0, self.seed, number)
+
+    def _balanced(self, number: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Each draw's row, and a number that tells apart the draws of one row.
 
         The classes take turns, and each goes round its own samples in this epoch's random order.
         """
-        groups = self._plan.groups
+        groups = self.groups
         sizes = np.array([len(group) for group in groups], np.int64)
         members = bridge.constant(np.concatenate(groups))
         owners = bridge.constant(np.repeat(np.arange(len(groups), dtype=np.int64), sizes))
-        noise = tf.bitwise.bitwise_and(fold(self._key, _BALANCE, members), 2**40 - 1)
+        noise = tf.bitwise.bitwise_and(fold(self._key(number), _BALANCE, members), 2**40 - 1)
         members = tf.gather(members, _ascending(owners * 2**40 + noise))
-        draws = tf.range(self._plan.size, dtype=tf.int64)
-        group, turn = (draws + self._epoch) % len(groups), draws // len(groups)
+        draws = tf.range(self.epoch.size, dtype=tf.int64)
+        group, turn = (draws + number) % len(groups), draws // len(groups)
         size, start = tf.gather(sizes, group), tf.gather(np.cumsum(sizes) - sizes, group)
         # A sample of several classes is drawn for each, and must differ each time.
         return tf.gather(members, start + turn % size), turn // size * len(groups) + group

@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from gpupipe.base import bridge
+from gpupipe.base import bridge, lanes
+from gpupipe.base.schema import Entry, Schema
 from gpupipe.device.augmenter import ROW
 from gpupipe.host.stages.annotate import as_field
 from gpupipe.host.stages.base import CHUNK, Gathering, HostStage, Run, SampleStage, Setting
-from gpupipe.host.stages.order import Order, describe_order
-from gpupipe.plan.plan import CYCLE, Plan
+from gpupipe.host.stages.order import Order
 from gpupipe.sources import reading
-from gpupipe.sources.reading import PROBLEM, Sample
+from gpupipe.sources.reading import CYCLE, PROBLEM, Sample
 
 
 class _Read(HostStage):
     name = "read"
-    reader: Any
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
-        self.reader = plan.reader
+    def __init__(self, reader: Any, payload: Schema, order: Order, is_cache: bool) -> None:
+        self.reader, self._payload, self._order, self._is_cache = reader, payload, order, is_cache
+
+    def output(self, schema: Schema) -> Schema:
+        return self._payload.adding(self._order.schema.entries)
 
 
 class ReadFiles(_Read, SampleStage):
@@ -33,8 +35,8 @@ class ReadFiles(_Read, SampleStage):
     def threads(self, run: Run) -> tf.Tensor | None:
         return run.read_threads if run.reads_apart else None
 
-    def work(self, sample: Sample, run: Run) -> Sample:
-        paths = {name: self.reader.path(sample["index"], name) for name in self.plan.source.payload}
+    def work(self, sample: Sample, schema: Schema, run: Run) -> Sample:
+        paths = {name: self.reader.path(sample["index"], name) for name in self._payload}
 
         def read(paths: Sample) -> Sample:
             return {name: tf.io.read_file(path) for name, path in paths.items()}
@@ -50,11 +52,15 @@ class ReadFiles(_Read, SampleStage):
 
 class ReadRows(_Read, Gathering):
     reader: reading.RowReader
+    takes_blocks = True
+    most: int | None = None  # samples to read at once, where that is less than a chunk
 
-    def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
+    def output(self, schema: Schema) -> Schema:
+        return super().output(schema).adding(_problem(PROBLEM in self.reader.chunk_specs))
+
+    def apply(self, dataset: tf.data.Dataset, schema: Schema, run: Run) -> tf.data.Dataset:
         specs = self.reader.chunk_specs
-        for name, spec in specs.items():
-            self.gathers(name, spec)
+        dataset = dataset.unbatch().batch(self.most) if self.most else dataset
 
         def read(chunk: Sample) -> Sample:
             """By way of Python, so that no array becomes part of a graph."""
@@ -68,7 +74,7 @@ class ReadRows(_Read, Gathering):
         return self.reader.read(indices, self.buffers if self.buffers.is_locked else None)
 
     def describe(self, setting: Setting) -> str:
-        where = "the source" if self.plan.cache is None else "the cache"
+        where = "the cache" if self._is_cache else "the source"
         return f"from {where} by index, {setting('read_threads')}"
 
 
@@ -77,22 +83,33 @@ class ReadShards(_Read):
 
     reader: reading.ShardStream
 
-    def apply(self, dataset: None, run: Run) -> tf.data.Dataset:
-        plan, order, rows = self.plan, Order(self.plan, run.epoch), self.plan.rows
+    def output(self, schema: Schema) -> Schema:
+        return super().output(schema).adding(_problem(self._has_problems))
+
+    @functools.cached_property
+    def _has_problems(self) -> bool:
+        """A bad file comes as empty bytes, but raw pixels need an entry that says so."""
+        if self._payload["image"].storage == "file":
+            return False
+        first = lanes.eagerly(lambda: self.reader.open(tf.constant(0, tf.int64)))
+        return PROBLEM in first.element_spec
+
+    def apply(self, dataset: None, schema: Schema, run: Run) -> tf.data.Dataset:
+        order, rows = self._order, self._order.rows
         assert rows is not None
         bounds = np.cumsum([0, *self.reader.shard_sizes], dtype=np.int64)
-        numbers = order.shards(len(self.reader.shard_sizes))
+        numbers = order.shards(run.epoch, len(self.reader.shard_sizes))
         counts = tf.gather(np.diff(np.searchsorted(rows, bounds)).astype(np.int64), numbers)
         before = tf.cumsum(counts, exclusive=True)
         low, high = (
             tf.clip_by_value(edge - before, tf.zeros_like(counts), counts)
-            for edge in plan.stretch(len(rows))
+            for edge in order.epoch.stretch
         )
         stretches = tuple(tf.boolean_mask(part, high > low) for part in (numbers, low, high))
         is_chosen = np.isin(np.arange(bounds[-1]), rows)
 
         def stretch(number: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.data.Dataset:
-            indices = _indices_from(order, tf.gather(bounds, number))
+            indices = _indices_from(order, run.epoch, tf.gather(bounds, number))
             samples = tf.data.Dataset.zip((self.reader.open(number), indices))
             samples = samples.map(lambda payload, index: payload | index)
             if not is_chosen.all():
@@ -101,71 +118,83 @@ class ReadShards(_Read):
             return samples.skip(low).take(high - low)
 
         files = tf.data.Dataset.from_tensor_slices(stretches)
-        if self.recipe.shuffle is None:
+        if order.shuffle is None:
             return files.flat_map(stretch)
         threads = tf.minimum(run.read_threads, CYCLE)
         return files.interleave(stretch, CYCLE, 1, threads, deterministic=True)
 
     def describe(self, setting: Setting) -> str:
-        files = f"shard files, shuffled and {CYCLE} at a time, " * bool(self.recipe.shuffle)
-        return f"{files}{describe_order(self.plan)}, {setting('read_threads')}"
+        files = f"shard files, shuffled and {CYCLE} at a time, " * bool(self._order.shuffle)
+        return f"{files}{self._order.describe()}, {setting('read_threads')}"
 
 
 class ReadDataset(_Read):
     reader: reading.DatasetStream
 
-    def apply(self, dataset: None, run: Run) -> tf.data.Dataset:
+    def output(self, schema: Schema) -> Schema:
+        entries = {as_field(name): entry for name, entry in self._payload.entries.items()}
+        entries |= _problem(bool(reading.floats_of(self._payload.specs)))
+        return replace(self._payload, entries=entries).adding(self._order.schema.entries)
+
+    def apply(self, dataset: None, schema: Schema, run: Run) -> tf.data.Dataset:
         def numbered(sample: Sample, index: Sample) -> Sample:
             joined = {as_field(name): value for name, value in sample.items()} | index
-            for name in reading.floats_of(self.plan.source.payload):
+            for name in reading.floats_of(self._payload.specs):
                 finite = tf.reduce_all(tf.math.is_finite(sample[name]))
                 problem = reading.not_finite(name)
                 joined[PROBLEM] = tf.where(finite, joined.get(PROBLEM, ""), problem)
             return joined
 
-        indices = _indices_from(Order(self.plan, run.epoch), 0)
+        indices = _indices_from(self._order, run.epoch, 0)
         samples = tf.data.Dataset.zip((bridge.dataset(self.reader.dataset), indices)).map(numbered)
         for keep in self.reader.filters:
             samples = samples.filter(tf.function(keep))
-        index, count = self.recipe.shard
+        index, count = self._order.epoch.shard
         return samples.shard(count, index) if count > 1 else samples
 
     def describe(self, setting: Setting) -> str:
-        return f"your dataset, {describe_order(self.plan)}"
+        return f"your dataset, {self._order.describe()}"
 
 
 class DeviceRows(HostStage):
     """Adds each sample's row in a cache on the device, which gathers the pixels itself."""
 
     name = "rows"
-    leaves_pixels = True
+    leaves_pixels = takes_blocks = True
 
-    def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
-        def with_rows(batch: Sample) -> Sample:
-            held = bridge.constant(self.plan.rows)
-            return batch | {ROW: tf.searchsorted(held, batch["index"], out_type=tf.int64)}
+    def __init__(self, slots: np.ndarray, padding_row: int) -> None:
+        self._slots, self._padding_row = slots, padding_row
 
-        return dataset.map(with_rows)
+    def output(self, schema: Schema) -> Schema:
+        return schema.adding({ROW: Entry("internal", tf.int64, pad=self._padding_row)})
+
+    def apply(self, dataset: tf.data.Dataset, schema: Schema, run: Run) -> tf.data.Dataset:
+        slots = bridge.constant(self._slots)
+        return dataset.map(lambda batch: batch | {ROW: tf.gather(slots, batch["index"])})
 
     def describe(self, setting: Setting) -> str:
         return "where the pixels lie on the device"
 
 
-def stage_for(plan: Plan) -> HostStage:
-    stages: dict[type, Callable[[Plan], HostStage]] = {
+def stage_for(reader: reading.Reader, payload: Schema, order: Order, is_cache: bool) -> HostStage:
+    stages: dict[type, type[_Read]] = {
         reading.FileReader: ReadFiles,
         reading.RowReader: ReadRows,
         reading.ShardStream: ReadShards,
         reading.DatasetStream: ReadDataset,
     }
-    return stages[type(plan.reader)](plan)
+    return stages[type(reader)](reader, payload, order, is_cache)
 
 
-def _indices_from(order: Order, first: tf.Tensor | int) -> tf.data.Dataset:
+def _problem(is_possible: bool) -> dict[str, Entry]:
+    return {PROBLEM: Entry("internal", tf.string)} if is_possible else {}
+
+
+def _indices_from(order: Order, epoch: tf.Tensor, first: tf.Tensor | int) -> tf.data.Dataset:
     """Rising indices with their keys, without end, to pair with a stream's samples."""
 
     def chunk(at: tf.Tensor) -> Sample:
         indices = at + tf.range(8 * CHUNK, dtype=tf.int64)
-        return order.with_crops({"index": indices, "key": order.keys(indices)})
+        return order.with_windows({"index": indices, "key": order.keys(epoch, indices)})
 
     return tf.data.Dataset.range(first, 2**62, 8 * CHUNK).map(chunk).unbatch()

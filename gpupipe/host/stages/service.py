@@ -17,10 +17,10 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import bridge
+from gpupipe.base.schema import Schema
 from gpupipe.errors import warn
 from gpupipe.host.stages.base import HostStage, Run, Setting, chain, one_by_one
 from gpupipe.host.threads import lean_options
-from gpupipe.plan.plan import Plan
 from gpupipe.sources.reading import Sample
 
 _CHUNK = 16  # samples to a message
@@ -43,24 +43,21 @@ class OnService(HostStage):
 
     name = "service"
 
-    def __init__(self, plan: Plan, stages: Sequence[HostStage]) -> None:
-        super().__init__(plan)
-        assert plan.recipe.service is not None and plan.size is not None
-        self.inner = stages
-        self._address, self._expected = plan.recipe.service, plan.share(plan.size)
+    def __init__(self, address: str, expected: int, stages: Sequence[HostStage]) -> None:
+        self._address, self._expected, self.inner = address, expected, stages
         self._dispatcher = _host_and_port(self._address)
 
     def describe(self, setting: Setting) -> str:
         return self._address
 
-    def apply(self, dataset: tf.data.Dataset, run: Run) -> tf.data.Dataset:
+    def apply(self, dataset: tf.data.Dataset, schema: Schema, run: Run) -> tf.data.Dataset:
         samples, arrived = one_by_one(dataset), _KeySet()
 
         def request(number: tf.Tensor) -> tf.data.Dataset:
             known, spec = arrived.sorted(), tf.TensorSpec([], tf.int64)
             (patience,) = bridge.call(self._begin, [number, arrived.size()], [spec])
             rest = samples.filter(lambda sample: ~_is_among(sample["key"], known))
-            rest = chain(self.inner, rest, run)
+            rest = chain(self.inner, rest, schema, run)
             with tf.control_dependencies([patience]):  # a dead dispatcher would block these ops
                 chunks = _from_workers(rest.batch(_CHUNK), self._address)
             return _until_silent(chunks, patience).map(arrived.note)

@@ -109,7 +109,6 @@ def annotated_source(
     images: Sequence[AnnotatedImage],
     classes: tuple[str, ...],
     *,
-    first_classes: tuple[str, ...],
     fields: Mapping[str, np.ndarray] | None = None,
     keypoint_count: int = 0,
     keypoint_pairs: tuple[tuple[int, int], ...] = (),
@@ -153,7 +152,6 @@ def annotated_source(
         files=files,
         fields=fields or {},
         objects=objects,
-        first_classes=None if first_classes == classes else first_classes,
         defects={i: image.defect for i, image in enumerate(images) if image.defect},
     )
 

@@ -101,7 +101,6 @@ def coco_source(
         folder,
         list(found.values()),
         chosen or tuple(categories.names.values()),
-        first_classes=chosen or tuple(categories.first_names),
         fields={"image_id": ids},
         keypoint_count=len(categories.points) if categories.has_keypoints else 0,
         keypoint_pairs=mirror_pairs(list(categories.points)),
@@ -206,15 +205,12 @@ class _Categories:
         # The ids are text, so sort by length first to put 9 before 10.
         entries = sorted(entries, key=lambda entry: (len(_id(entry["id"])), _id(entry["id"])))
         uses = Counter(plain_name(str(entry["name"])) for entry in entries)
-        written = Counter(str(entry["name"]) for entry in entries)
         self.names: dict[str, str] = {}
-        self.first_names: list[str] = []  # see `ListedFiles.first_classes`
         self.points: dict[str, int] = {}
         self.has_keypoints = False
         self._slots: dict[str, list[int]] = {}
         for entry in entries:
             key, name, points = _id(entry["id"]), str(entry["name"]), entry.get("keypoints") or []
-            self.first_names.append(name if written[name] == 1 else f"{name} ({key})")
             name = plain_name(name)
             if not isinstance(points, list) or len(set(map(str, points))) < len(points):
                 raise DataError(path, f'the "keypoints" of {name!r} must be distinct names.')

@@ -39,7 +39,6 @@ class _Annotation:
     size: tuple[float, float] = (0, 0)
     boxes: list[tuple[Box, bool]] = field(default_factory=list)  # with whether it is difficult
     defect: str | None = None
-    written_names: set[str] = field(default_factory=set)
 
 
 def voc_source(
@@ -113,11 +112,7 @@ def voc_source(
         warn(f"{root}: these are read as different classes: {listing.some(alike)}.")
     location = root if split is None else f"{root} ({split})"
     listed = chosen or tuple(sorted(names))
-    written = {name for annotation in annotations.values() for name in annotation.written_names}
-    first = chosen or tuple(sorted(written))
-    return annotated_source(
-        "voc", location, folder, samples, listed, first_classes=first, masks=masks
-    )
+    return annotated_source("voc", location, folder, samples, listed, masks=masks)
 
 
 def _add_masks(root: str, name: str, samples: Iterable[tuple[str, AnnotatedImage]]) -> None:
@@ -217,7 +212,6 @@ def _read(path: str) -> _Annotation:
         annotation.size = stated_size(*map(document.findtext, ("size/height", "size/width")))
         objects, from_one = list(document.iter("object")), _counts_from_one(document)
         annotation.boxes = [_object(element, from_one) for element in objects]
-        annotation.written_names = {element.findtext("name", "").strip() for element in objects}
     except DataError as error:
         annotation.defect = f"its annotation {path} {error.reason}"
     except (ElementTree.ParseError, ValueError) as error:

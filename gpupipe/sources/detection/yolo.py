@@ -75,7 +75,6 @@ def yolo_source(
         config.folder,
         images,
         names or numbers,
-        first_classes=given or config.first_names or numbers,
         fields={"split": np.array(splits, object)} if any(splits) else None,
         keypoint_count=config.keypoint_shape[0],
         keypoint_pairs=config.keypoint_pairs or (),

@@ -14,7 +14,7 @@ import yaml
 from gpupipe.errors import DataError, warn
 from gpupipe.sources import listing
 from gpupipe.sources.detection.annotations import file_named, plain_name
-from gpupipe.sources.text import read_lines, read_text
+from gpupipe.sources.text import read_text
 
 SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
@@ -33,12 +33,15 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class YoloConfig:
     folder: str
-    names: tuple[str, ...] | None = None
     class_count: int = 0  # the YAML file's nc
     keypoint_shape: tuple[int, int] = (0, 3)  # points, and numbers for each
     keypoint_pairs: tuple[tuple[int, int], ...] | None = None
     splits: dict[str, list[Place]] = field(default_factory=dict)
-    first_names: tuple[str, ...] | None = None  # see `ListedFiles.first_classes`
+    written_names: tuple[str, ...] = ()  # as the YAML file has them, with gaps and repeats
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        return _distinct(list(self.written_names))
 
 
 def find_config(root: str) -> YoloConfig:
@@ -58,9 +61,7 @@ def find_config(root: str) -> YoloConfig:
         )
     for name, document in documents.items():
         return _parse(listing.join(root, name), document)
-    lists = (listing.join(root, inner + name) for inner in ("", "labels/") for name in NAME_LISTS)
-    path = next(filter(listing.is_file, lists), None)
-    return YoloConfig(root, first_names=_numbered(read_lines(path)) if path else None)
+    return YoloConfig(root)
 
 
 def listed_names(folders: list[str]) -> tuple[str, ...] | None:
@@ -144,7 +145,7 @@ def _parse(path: str, document: dict[str, Any]) -> YoloConfig:
         raise DataError(path, f"nc is the number of classes, and can't be {count:,}.")
     if names and count and count != len(names) and not isinstance(document["names"], dict):
         warn(f"{path}: nc is {count}, but names lists {len(names)} classes. The names are used.")
-    return YoloConfig(folder, names, count, (shape[0], shape[1]), pairs, splits, _numbered(written))
+    return YoloConfig(folder, count, (shape[0], shape[1]), pairs, splits, tuple(written))
 
 
 def _normal(path: str) -> str:
@@ -211,9 +212,6 @@ def _names(path: str, document: dict[str, Any]) -> list[str]:
 
 def _distinct(names: list[str]) -> tuple[str, ...] | None:
     """A gap is named by its number, and a repeated name (ImageNet has two cranes) gets it added."""
-    return _numbered([plain_name(name) or str(number) for number, name in enumerate(names)])
-
-
-def _numbered(names: list[str]) -> tuple[str, ...] | None:
+    names = [plain_name(name) or str(number) for number, name in enumerate(names)]
     uses = Counter(names)
     return tuple(n if uses[n] == 1 else f"{n} ({i})" for i, n in enumerate(names)) or None

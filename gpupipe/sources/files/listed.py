@@ -98,8 +98,6 @@ class ListedFiles(Source):
     column: LabelColumn | None = None
     # Where sample i was listed, such as a manifest's row, for error messages.
     origin: Callable[[int], str] | None = None
-    # The objects' classes as version 0.1.0 named them, if otherwise. Its saved states hold these.
-    first_classes: tuple[str, ...] | None = None
     size: int = field(init=False)
     payload: Mapping[str, tf.TensorSpec] = field(init=False)
 
@@ -150,13 +148,9 @@ class ListedFiles(Source):
             found = self.objects
             arrays = (found.offsets, found.boxes, found.labels, found.keypoints)
             parts += [digest_column(array) for array in arrays if array is not None]
-            parts += [*(self.first_classes or found.classes or ()), str(found.keypoint_pairs)]
+            parts += [*(found.classes or ()), str(found.keypoint_pairs)]
             parts += [found.masks.digest()] if found.masks else []
         return storage.digest(*parts)
-
-    def details(self) -> str:
-        renamed = self.first_classes and self.objects and self.objects.classes
-        return storage.digest(*renamed) if renamed else ""
 
     def content_stamp(self) -> str:
         total = hashlib.sha256()

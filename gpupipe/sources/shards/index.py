@@ -24,7 +24,7 @@ from gpupipe.sources.shards import shard_files
 from gpupipe.sources.shards.shard_files import ShardReader, Span
 
 # Raise it whenever a scan of the same file would give something else.
-VERSION = 1
+VERSION = 2
 MOST_FIELD_BYTES = 4096
 _MOST_KEYS = 200
 
@@ -45,9 +45,8 @@ class Entry:
 class ShardIndex:
     """A shard's entries, as columns of plain values. docs/shards.md describes each."""
 
-    stamp: list[int]  # the shard's size and modification time
+    stamp: list[int]  # the shard's size, its modification time and any change time
     compression: str | None
-    changed: list[int] | None = None  # its change time, if it has one. None in older indexes.
     intact: bool = True
     checksum: int = 0
     keys: list[str] = field(default_factory=list)
@@ -58,8 +57,8 @@ class ShardIndex:
     objects: list[list[list[Any]] | None] = field(default_factory=list)
     defects: list[str | None] = field(default_factory=list)
     fields: dict[str, list[Any] | None] = field(default_factory=dict)
-    # For each kind of tar member that is no part of a sample, one name. None in older indexes.
-    unread: dict[str, str] | None = None
+    # For each kind of tar member that is no part of a sample, one name.
+    unread: dict[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -117,9 +116,9 @@ class ShardFormat(abc.ABC):
 
     def index(self, path: str, report: Callable[[int], None] = lambda done: None) -> ShardIndex:
         """Scan a shard. It is stamped first, so that a change during the scan shows later."""
-        size, modified, *changed = listing.stamp(path)
+        stamp = list(listing.stamp(path))
         compression = shard_files.compression_of(path, self.is_plain)
-        index = ShardIndex([size, modified], compression, changed)
+        index = ShardIndex(stamp, compression)
         with shard_files.reading(path, compression, report) as reader:
             self.scan(reader, index)
         return index
@@ -171,14 +170,9 @@ def _require_layout(path: str, index: ShardIndex, format: ShardFormat) -> None:
 def _load(file: Path, stamp: list[int]) -> ShardIndex | None:
     try:
         document = json.loads(gzip.decompress(file.read_bytes()))  # gzip's checksum finds damage
-        if document.pop("version") != VERSION or document["stamp"] != stamp[:2]:
+        if document.pop("version") != VERSION or document["stamp"] != stamp:
             return None
-        index, changed = ShardIndex(**document), stamp[2:]
-        # An index that noted no change time holds if the shard hasn't changed since it was written.
-        if index.changed is None and all(time <= file.stat().st_mtime_ns for time in changed):
-            index.changed = changed
-        if index.changed != changed:
-            return None
+        index = ShardIndex(**document)
     except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError, AttributeError):
         return None
     for column in filter(None, index.fields.values()):  # most text repeats, a million times over

@@ -33,7 +33,7 @@ class Shard:
         self.path, self.compression, self.checksum = path, index.compression, index.checksum
         self.start = start  # its first sample's index in the source
         self.names = index.names
-        self.stamp = (*index.stamp, *(index.changed or ()))
+        self.stamp = tuple(index.stamp)
         self._format, self._contents = format, index.contents()
 
     def require_unchanged(self) -> None:
@@ -43,7 +43,7 @@ class Shard:
         again = self._format.index(self.path)
         if again.contents() != self._contents:
             raise DataError(self.path, "has changed since it was indexed. Make the pipeline anew.")
-        self.stamp = (*again.stamp, *(again.changed or ()))
+        self.stamp = tuple(again.stamp)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

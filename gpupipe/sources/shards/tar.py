@@ -55,7 +55,7 @@ class TarFormat(ShardFormat):
         return parse_header(head) is not None
 
     def scan(self, reader: ShardReader, index: ShardIndex) -> None:
-        unread = index.unread = {}
+        unread = index.unread
         for group in _groups(members(reader, _is_metadata), unread):
             index.note_keys(group.members)
             index.intact &= group.defect is None
@@ -190,8 +190,7 @@ def _warn_of_unread(paths: list[str], indexes: list[ShardIndex], format: TarForm
         return bool(format.image) and is_image and not kind.endswith(f".{format.image}".lower())
 
     for path, index in zip(paths, indexes, strict=True):
-        older = {kind: f"*.{kind}" for kind in _dotted_images(index)}
-        unread = older if index.unread is None else index.unread
+        unread = index.unread
         if kinds := [kind for kind in unread if not was_passed_over(kind)]:
             warn(
                 f"{path}: members such as {listing.some([unread[kind] for kind in kinds])} are not "

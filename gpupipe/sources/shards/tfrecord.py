@@ -22,6 +22,7 @@ from gpupipe.sources.shards.patterns import find_shards
 from gpupipe.sources.shards.raw_pixels import RawPixels
 from gpupipe.sources.shards.tfrecord_scan import TFRecordFormat
 from gpupipe.sources.source import Sample
+from gpupipe.sources.text import read_text
 
 _GRAPH_COMPRESSIONS = {None: "", "gzip": "GZIP", "zlib": "ZLIB"}
 _NO_LABEL = re.compile(r"(^|[/_])(height|width|depth|channels|id|index)$")
@@ -165,5 +166,5 @@ def _tfds_classes(shard: str, label: str | None) -> list[str] | None:
     path = listing.join(os.path.dirname(shard), f"{label}.labels.txt")
     if label is None or not label.isidentifier() or not listing.is_file(path):
         return None
-    names = listing.read_bytes(path).decode("utf-8", "replace").strip().splitlines()
+    names = read_text(path).strip().splitlines()
     return names if names and len(set(names)) == len(names) else None

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from gpupipe.device import placement
 from gpupipe.loader import Loader, cursor_of
+from gpupipe.plan.checks import checked
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
 from gpupipe.sources.reading import ShardStream
@@ -50,7 +51,7 @@ class Comparison:
 def require_comparable(recipe: Recipe) -> None:
     if recipe.source.kind in ("arrays", "dataset"):
         raise ValueError(f"--compare needs image files or shards, not from_{recipe.source.kind}.")
-    Plan(recipe).checked()
+    checked(Plan(recipe))
 
 
 def compare(loader: Loader, seconds: float, on_progress: Callable[[int, int], None]) -> Comparison:
@@ -83,8 +84,8 @@ def compare(loader: Loader, seconds: float, on_progress: Callable[[int, int], No
 
 def hand_written(plan: Plan, device: str) -> Callable[[], Iterable[Labelled]]:
     """Endless batches of (images, labels), as TensorFlow's guide to tf.data advises making them."""
-    assert plan.decode is not None
-    size = plan.decode.size
+    assert plan.recipe.decode is not None
+    size = plan.recipe.decode.size
     shuffled, has_paths = _shuffled(plan)
 
     def load(data: tf.Tensor, label: tf.Tensor) -> Labelled:

@@ -49,15 +49,15 @@ class StepCalls:
     """A step's functions for one host half, which they don't keep alive."""
 
     def __init__(self, step: ModelStep, host: HostDatasets, speed: Speed, keeps_all: bool) -> None:
-        self._step, plan, whole = step, host.plan, host.batch_spec(speed)
+        self._step, plan, whole = step, host.plan, host.batch_spec
         self._size, self._views = plan.recipe.batch_size, plan.augmentation.views
         # Whether a call can take several steps. Python must see each prediction or inspected batch.
         self.loops = keras_lanes.steps_per_execution(step.model) > 1
         self.loops &= not (step.kind == "predict" or step.is_eager or keeps_all)
         layout = Layout.of(
-            entries_for(step.inputs, plan.augmentation, whole), crosses=not step.on_host
+            entries_for(step.inputs, host.augmentation, whole), crosses=not step.on_host
         )
-        self._host_arrival = arrival.Arrival(layout, step.augmenter.gathering_from(plan.store))
+        self._host_arrival = arrival.Arrival(layout, step.augmenter.gathering_from(host.store))
         self._arrival, self._rows = self._host_arrival, step.rows
         if step.on_host:
             self._arrival = arrival.Arrival(Layout.of(step.inputs, crosses=True), None)

@@ -11,14 +11,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from gpupipe.base import graphs
 from gpupipe.base.lanes import keras_lanes
 from gpupipe.base.lanes.keras_lanes import Model, keras
 from gpupipe.decoding.graph.served import served_image
 from gpupipe.decoding.options import DecodeOptions
 from gpupipe.device.augmentation import Augmentation
 from gpupipe.host.built import Built
-from gpupipe.host.datasets import HostDatasets
-from gpupipe.host.stages.user_map import calls_python, random_ops
+from gpupipe.host.stages import host_stages
+from gpupipe.host.stages.base import walk
+from gpupipe.host.stages.user_map import Map
 from gpupipe.loader import Loader, cursor_of
 from gpupipe.pipeline import Pipeline, recipe_of
 from gpupipe.plan.identity import describe
@@ -41,8 +43,8 @@ def export(model: Model, loader: Loader, path: str | os.PathLike[str]) -> None:
     """
     mistakes.check_call("export", model, loader, {})
     built = cursor_of(loader).built
-    prepare = None if built.plan.is_random else _host_half(built)
-    if prepare is None or random_ops(prepare.graph):
+    prepare = None if built.plan.recipe.is_random else _host_half(built)
+    if prepare is None or graphs.random_op(prepare.graph):
         raise ValueError(
             "gp.export needs a loader with nothing random, so that an image always gets the same "
             "answer. Give it the validation loader, with no random crop or augmentation."
@@ -62,7 +64,7 @@ def export(model: Model, loader: Loader, path: str | os.PathLike[str]) -> None:
 
     signature = [tf.TensorSpec([None], tf.string, name="images")]
     function = tf.function(serve, input_signature=signature, autograph=keras_lanes.AUTOGRAPH)
-    if calls_python(function.get_concrete_function().graph):
+    if graphs.calls_python(function.get_concrete_function().graph):
         raise ValueError(
             "A map, a Lambda or the model calls tf.py_function or tf.numpy_function, which a "
             "SavedModel can't hold. Write it with TensorFlow ops."
@@ -117,9 +119,9 @@ def _image_maps(built: Built) -> Callable[[tf.Tensor], tf.Tensor]:
     recipe = built.recipe
     if not recipe.maps:
         return lambda image: image
-    unmapped = replace(recipe, maps=(), cached_maps=0, cache=None, cache_quality=None)
-    specs = HostDatasets(Plan(unmapped)).batch_spec(built.speed)
-    specs = {name: tf.TensorSpec(s.shape[1:], s.dtype, name) for name, s in specs.items()}
+    stages = host_stages(Plan(replace(recipe, cached_maps=0)), built.host.skipped)
+    specs = next(each.sees(given) for each, given in walk(stages) if isinstance(each, Map))
+    specs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()}
 
     @tf.function
     def mapped(image: tf.Tensor, others: dict[str, tf.Tensor]) -> tf.Tensor:

@@ -17,7 +17,7 @@ from gpupipe.host.datasets import HostDatasets
 from gpupipe.host.ending import Load, rows_of, shares
 from gpupipe.host.feeder import aside
 from gpupipe.host.route_calls import Inspect
-from gpupipe.plan.plan import Position
+from gpupipe.plan.epoch import Position
 from gpupipe.plan.settings import Speed
 from gpupipe.training.keras.calls import Parcels, StepCalls, calls_for
 from gpupipe.training.keras.step import ModelStep
@@ -81,7 +81,7 @@ class StepFeed:
         self.position, self._consumer = start, consumer
         step = self._step = consumer.step
         # Pixels in blocks would only wait on the device, where a step hides their upload anyway.
-        in_blocks = host.plan.store is not None and not (step.on_host or consumer.inspect)
+        in_blocks = host.store is not None and not (step.on_host or consumer.inspect)
         self._conveyor = Conveyor(host, start, stop, speed, lambda h: calls(h).ending, in_blocks)
 
         def calls(host: HostDatasets) -> StepCalls:
@@ -196,9 +196,9 @@ class StepFeed:
         plan = self._conveyor.host.plan
         if not self._may_be_empty:
             return most
-        if plan.skips or plan.steps is None:
+        if plan.skips or plan.epoch.steps is None:
             return 1
-        return min(most, max(plan.steps - 1 - self.position.step, 1))
+        return min(most, max(plan.epoch.steps - 1 - self.position.step, 1))
 
     def _with_samples(self, parcels: Parcels, span: Span) -> Parcels:
         """A worker with no samples must still take the step. It repeats the latest that it had."""

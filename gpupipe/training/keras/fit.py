@@ -109,7 +109,7 @@ def _on_loader(
     built = cursor_of(validation).built
     mistakes.check_same_classes(train, built.plan)
     mistakes.warn_if_rescaled_twice(model, built.plan)
-    weighted = examples.sample_weight in built.batch_spec
+    weighted = examples.sample_weight in built.host.schema
     examples = replace(
         examples,
         sample_weight=examples.sample_weight if weighted else None,
@@ -132,7 +132,7 @@ class _Run:
         self._step = step_for(model, "train", cursor.built, examples)
         self._monitors: list[InputMonitor] = []
         self._steps_per_epoch = steps
-        self.steps = steps or cursor.built.plan.steps
+        self.steps = steps or cursor.built.plan.epoch.steps
         self._epoch = self._done = 0  # where a backup made now would go on from
 
     def train(

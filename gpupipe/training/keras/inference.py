@@ -72,7 +72,7 @@ def predict(
     """
     mistakes.check_call("predict", model, loader, unknown)
     plan = cursor_of(loader).built.plan
-    if plan.is_random and plan.augmentation.views == 1:
+    if plan.recipe.is_random and plan.augmentation.views == 1:
         warn(
             "The loader augments at random, but gp.predict makes the same draws on every call. To "
             "average several, use augment(..., views=8). For none, use the validation loader."
@@ -94,7 +94,7 @@ class Pass:
         asked = None if steps is None else arguments.whole_number("steps", steps)
         self._limit = loop.capped_steps(asked, self._cursor)
         self._repeats = built.recipe.repeat and steps is not None
-        limits = (self._limit, None if self._repeats else built.plan.steps)
+        limits = (self._limit, None if self._repeats else built.plan.epoch.steps)
         self.steps = min(filter(None, limits), default=None)
         if steps is None:
             mistakes.warn_if_not_each_once(

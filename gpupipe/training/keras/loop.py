@@ -27,7 +27,7 @@ def own_shard(model: Model, loader: Loader) -> Cursor:
 
 def capped_steps(given: int | None, cursor: Cursor) -> int | None:
     """The steps that were asked for, or `keras.config`'s limit if an epoch would be longer."""
-    wanted = given or cursor.built.plan.steps
+    wanted = given or cursor.built.plan.epoch.steps
     allowed = keras_lanes.capped("steps_per_epoch", wanted)
     return given if allowed == wanted else allowed
 

@@ -15,7 +15,7 @@ from gpupipe.base.lanes import keras_lanes
 from gpupipe.base.lanes.keras_lanes import Model
 from gpupipe.base.tracing import traced
 from gpupipe.device import placement
-from gpupipe.device.contract import warn_if_target_is_spoilt
+from gpupipe.device.contract import check_examples
 from gpupipe.errors import warn
 from gpupipe.host.built import Built
 from gpupipe.host.datasets import HostDatasets
@@ -48,7 +48,8 @@ class ModelStep:
 
         augmented = {k: s for k, s in built.augmented_spec.items() if s.dtype != tf.string}
         examples.check(augmented)
-        warn_if_target_is_spoilt(built.plan.augmentation, tf.nest.flatten(examples.y))
+        predicted = [] if examples.y is None else tf.nest.flatten(examples.y)
+        check_examples(built.host.augmentation, tf.nest.flatten(examples.x), predicted)
         self.rows = _rows_of_each(built, replicas.count)
         self._full = built.recipe.batch_size / replicas.count
         rows = self.rows and self.rows * built.plan.augmentation.views

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from gpupipe.host.cursor import Consumer, Cursor
-from gpupipe.plan.plan import Position
+from gpupipe.plan.epoch import Position
 
 
 class Stream:
@@ -19,7 +19,7 @@ class Stream:
                 "A loader with repeat() is endless. Give steps_per_epoch, or leave repeat() out."
             )
         self._cursor, self._consumer, self._fixed = cursor, consumer, steps_per_epoch
-        self.steps = steps_per_epoch or cursor.built.plan.steps
+        self.steps = steps_per_epoch or cursor.built.plan.epoch.steps
         self._batches = self._flow()
 
     def start(self, initial_epoch: int) -> tuple[int, int]:
@@ -34,9 +34,10 @@ class Stream:
     def seek(self, epoch: int, step: int) -> None:
         """Go where a run from the start would be at Keras's `epoch` and `step`."""
         plan = self._cursor.built.plan
-        if self._fixed and plan.steps:
-            epoch, step = divmod(epoch * self._fixed + step, plan.steps)
-        self._cursor.seek(plan.position(epoch, step))
+        if self._fixed and plan.epoch.steps:
+            epoch, step = divmod(epoch * self._fixed + step, plan.epoch.steps)
+        is_known = plan.size is not None and not plan.recipe.service
+        self._cursor.seek(plan.epoch.position(epoch, step) if is_known else Position(epoch))
 
     def resume(self, epoch: int, step: int) -> tuple[int, int]:
         """The first epoch and step, with the loader already in place after `step`."""

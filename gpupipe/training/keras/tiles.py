@@ -68,8 +68,8 @@ def _tiling(built: Built, overlap: int) -> Built:
         recipe.batch_size, decode=decode, augmentation=augmentation, repeat=False
     )
     speed = replace(built.speed, num_parallel_calls=1, prefetch=0, read_threads=None)
-    augmenter = CheckedAugmenter(plan.augmentation, speed.engine, speed.device, recipe.batch_size)
     host = HostDatasets(plan, built.host.skipped)
+    augmenter = CheckedAugmenter(host.augmentation, speed.engine, speed.device, recipe.batch_size)
     return replace(built, host=host, speed=speed, augmenter=augmenter)
 
 

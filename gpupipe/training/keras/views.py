@@ -26,7 +26,7 @@ class ViewMean:
     def __init__(self, built: Built) -> None:
         plan, self._built = built.plan, built
         self._augmentation, steps = plan.augmentation, plan.augmentation.outline()
-        self._crops = plan.draws_window
+        self._crops = plan.recipe.draws_window
         self._moves = self._crops or any(step.moves and not step.is_fixed for step in steps)
         self._warned = False
         if self._augmentation.joins():
@@ -34,7 +34,7 @@ class ViewMean:
                 "A mixed view shows other samples too, so it can't be averaged. Predict with a "
                 "loader that doesn't mix."
             )
-        if self._moves and built.batch_spec.keys() & {"boxes", "keypoints"}:
+        if self._moves and built.host.schema.named("boxes", "keypoints"):
             warn(
                 "gp.predict averages the views' outputs as they are, unless they are maps. If the "
                 "model gives boxes or keypoints, call it on each batch of the loader instead."
@@ -86,10 +86,7 @@ class ViewMean:
 
     @functools.cached_property
     def _moved_back(self) -> tf.types.experimental.GenericFunction:
-        built = self._built
-        store = built.plan.store
-        shape = store.specs["image"].shape if store else built.batch_spec["image"].shape[1:]
-        return traced(_mean_of_maps, self._augmentation, (shape[0], shape[1]))
+        return traced(_mean_of_maps, self._augmentation, self._built.host.schema.frame)
 
 
 def _mapping(augmentation: Augmentation, source: tuple[int, int], keys: tf.Tensor) -> Mapping:

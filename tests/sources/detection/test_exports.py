@@ -5,6 +5,11 @@ import json
 import pytest
 
 from gpupipe.errors import DataError, PipelineWarning
+from gpupipe.plan import migrations
+from gpupipe.plan.epoch import Position
+from gpupipe.plan.plan import Plan
+from gpupipe.plan.recipe import Recipe
+from gpupipe.plan.state import StateFormat
 from gpupipe.sources.detection.coco import coco_source
 from gpupipe.sources.detection.voc import voc_source
 from gpupipe.sources.detection.yolo import yolo_source
@@ -107,9 +112,13 @@ def test_label_studios_own_class_numbers(tmp_path, listed, classes):
     ],
 )
 def test_better_class_names_keep_old_states(tmp_path, read, given, fingerprint):
-    assert read(tmp_path, given).fingerprint()[:12] == fingerprint
+    source = read(tmp_path, given)
+    old = {each.fingerprint()[:12]: each for each in migrations.as_first_named(source)}[fingerprint]
+    states = (StateFormat(Plan(Recipe(each, batch_size=1))) for each in (old, source))
+    saved = next(states).encode(Position(3, 1, 1), None)
+    assert next(states).decode(saved) == (Position(3, 1, 1), None)
 
 
 def test_new_states_notice_other_class_names(tmp_path):
     first, second = (yolo(tmp_path, {"labels/x/classes.txt": text}) for text in ("a\nb", "b\na"))
-    assert first.details() != second.details()
+    assert first.fingerprint() != second.fingerprint()

@@ -12,6 +12,7 @@ from gpupipe.errors import DataError, PipelineWarning
 from gpupipe.sources.files.csv import csv_source
 from gpupipe.sources.files.delimited import read_table
 from gpupipe.sources.selection import filter_rows
+from gpupipe.sources.text import read_text
 from tests.sources.scratch_files import dense, images, no_stray_warnings, read_back, write
 
 pytestmark = no_stray_warnings
@@ -28,7 +29,7 @@ def manifest(tmp_path):
 @pytest.mark.parametrize(
     "content",
     [
-        *(PLAIN.encode(e) for e in ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]),
+        *(PLAIN.encode(e) for e in ["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
         *(PLAIN.replace(",", separator) for separator in [";", "\t", "|", " , "]),
         *(PLAIN.replace("\n", end) for end in ["\r\n", "\r", "\n\n,,,\n", ",\n"]),
         PLAIN.replace(",", ";").replace("1.5", "1,5"),
@@ -49,6 +50,18 @@ def test_a_manifest_reads_the_same_however_it_was_saved(manifest, content):
     assert (labels.classes, dense(labels).tolist()) == (("bar", "café"), [1, 0])
     fields = {name: column.tolist() for name, column in source.fields.items()}
     assert fields == {"patient": ["007", "12"], "dose": [1.5, 2]}
+
+
+@pytest.mark.parametrize("text", ["°C", "£", "½", "aÉbÈ", "猫"])
+def test_short_utf_8_is_not_taken_for_windows_1252(tmp_path, text):
+    (tmp_path / "a").write_bytes(text.encode())
+    assert read_text(str(tmp_path / "a")) == text
+
+
+def test_xml_is_read_in_the_encoding_that_it_declares(tmp_path):
+    text = '<?xml version="1.0" encoding="gbk"?><name>猫</name>'
+    (tmp_path / "a").write_bytes(text.encode("gbk"))
+    assert read_text(str(tmp_path / "a")) == text
 
 
 def test_a_legacy_encoding_is_read_with_a_warning(manifest):
@@ -171,6 +184,7 @@ def test_the_fingerprint_survives_a_move(manifest, tmp_path, tmp_path_factory):
         ("", "is empty"),
         ("path,label\n", "no rows"),
         (b"PK\3\4\0\0", "not a text file"),
+        (PLAIN.encode("utf-16-be"), "no byte order mark"),
         ("file;kind\nd/1.jpg;a", "no column 'path'. Its header has 'file', 'kind'.*image="),
         ("path\nd/1.jpg", "label=None"),
         ("path,label,Label\nd/1.jpg,a,b", "two columns"),

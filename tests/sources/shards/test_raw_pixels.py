@@ -17,10 +17,8 @@ def records(path, images, compression="", **extra):
 def test_raw_pixels_are_read_and_a_short_record_is_named(tmp_path, compression):
     stored = [*IMAGES.transpose(0, 3, 1, 2), IMAGES[0, :2]]
     pipeline = gp.from_tfrecord(records(tmp_path, stored, compression), shape=(3, 6, 8))
-    with pytest.warns(gp.PipelineWarning, match="record 5: its image has 48 bytes"):
-        loader = pipeline.batch(8).options(engine="graph").build()
     with pytest.raises(gp.DataError, match="record 5: its image has 48 bytes"):
-        list(loader)
+        pipeline.batch(8).options(engine="graph").build()
     with pytest.warns(gp.PipelineWarning, match="record 5"):
         (batch,) = pipeline.decode((6, 8), on_error="skip").batch(8).options(engine="graph").build()
     np.testing.assert_allclose(batch["image"], IMAGES / 255, atol=1e-6)

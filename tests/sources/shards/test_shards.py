@@ -107,7 +107,7 @@ def test_damaged_and_foreign_indexes_are_rebuilt(folder, scans, cache_dir):
     cut.write_bytes(cut.read_bytes()[:-9])
     flipped.write_bytes(flipped.read_bytes()[:60] + b"??" + flipped.read_bytes()[62:])
     document = json.loads(gzip.decompress(newer.read_bytes()))
-    newer.write_bytes(gzip.compress(json.dumps({**document, "version": 2}).encode()))
+    newer.write_bytes(gzip.compress(json.dumps({**document, "version": 1}).encode()))
     assert labels(folder) == labels(folder) == list(range(6))
     assert len(scans) == 6
 

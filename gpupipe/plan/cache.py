@@ -1,17 +1,18 @@
-"""What holds decoded samples: a cache that `build` filled, or one that fills as it runs."""
+"""Decoded samples, a row for each, wherever they lie: in memory, on a disk or on the device."""
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
-import tensorflow as tf
 
 from gpupipe.base import machine
 from gpupipe.base.buffers import Allocate, aligned, take_rows
+from gpupipe.base.schema import Schema
 from gpupipe.device.store import DeviceStore
 from gpupipe.sources.reading import RowReader
 
@@ -22,45 +23,97 @@ _MOST_OF_A_STREAM = 1 << 21  # samples
 _LEAVE_FREE = 1 / 8  # of the machine's memory
 
 
-@dataclass(frozen=True, eq=False)
-class FilledCache:
-    """Decoded samples, which are read in place of the source's."""
-
-    rows: np.ndarray  # the indices that it holds, sorted
-    reader: RowReader
-    memory_bytes: int  # 0 on a disk
-    store: DeviceStore | None = None  # has the pixels, if they are on the device
-
-
-class KeptSamples:
-    """Keeps the first decoded samples that it is offered, until its room is used up.
+class Cache:
+    """A new one keeps the first samples that it is offered, until its room is used up.
 
     It never evicts. Under a shuffle every sample is as likely to come next as any other, so
     replacing one would cost a copy and gain nothing.
     """
 
     # All in this process, so that each leaves the others the room that they have yet to fill.
-    alive: weakref.WeakSet[KeptSamples] = weakref.WeakSet()  # noqa: RUF012
+    alive: weakref.WeakSet[Cache] = weakref.WeakSet()  # noqa: RUF012
 
     def __init__(self, size: int | None, by_profile: bool = False) -> None:
         self.size, self.by_profile = size, by_profile  # how many samples there are to keep
-        self.specs: Mapping[str, tf.TensorSpec] = {}  # one sample's, known once it is traced
-        self.sample_bytes = 1  # an estimate, where samples are compressed
-        self.room = self.used = self.count = 0
+        self.schema = Schema()  # of a row. The stage that fills it says so.
+        self.room = self.used = self.count = 0  # bytes of memory, and rows
+        self.replaces_source = False  # whether it is read with no way back to the files
+        self.skipped: Mapping[int, str] = {}  # the samples that it lacks for good, and why
+        self.store: DeviceStore | None = None  # has the entries whose storage is "device"
         self._arrays: Arrays = {}
-        self._slots = np.zeros(0, np.int64)  # for each index its row in the arrays, or -1
+        self._slots = np.zeros(0, np.int64)  # for each index its row, or -1
+        self._verify: Callable[[np.ndarray], None] | None = None
         self._lock = threading.Lock()
         self._next_look = 0
         self.alive.add(self)
 
+    @classmethod
+    def filled(
+        cls,
+        schema: Schema,
+        arrays: Arrays,
+        skipped: Mapping[int, str],
+        verify: Callable[[np.ndarray], None] | None = None,
+    ) -> Cache:
+        """All that there is to keep. `arrays` has `index`, and `verify` checks rows on a disk."""
+        indices = np.array(arrays["index"])
+        cache = cls(len(indices))
+        cache._arrays = {name: arrays[name] for name in schema.specs}
+        cache.schema, cache.skipped, cache._verify = schema, skipped, verify
+        cache.used, cache.replaces_source = 0 if verify else bytes_held(cache._arrays), True
+        cache._publish(indices)
+        return cache
+
+    def moved_to(self, device: str, delivered: Schema, names: Collection[str], pads: bool) -> Cache:
+        """The same rows with these pictures on the device, shaped as they are `delivered`.
+
+        Other pictures are left out. With `pads`, a row of padding follows the last.
+        """
+        rows = {name: array[: self.count] for name, array in self._arrays.items()}
+        pictures = {k: rows[k].reshape(self.count, *delivered[k].shape) for k in names}
+        for name, array in pictures.items() if pads else ():
+            pictures[name] = np.concatenate([array, np.full_like(array[:1], delivered[name].pad)])
+        schema = self.schema.without(*self.schema.pictures)
+        schema = schema.adding({k: replace(delivered[k], storage="device") for k in names})
+        indices = self.rows[np.argsort(self._slots[self.rows])]
+        moved = Cache.filled(schema, rows | {"index": indices}, self.skipped)
+        moved.store = DeviceStore(pictures, device)
+        return moved
+
+    @property
+    def sample_bytes(self) -> int:
+        """An estimate, where samples are compressed or differ in size."""
+        return max(self.schema.sample_bytes, 1)
+
     @property
     def capacity(self) -> int:
-        """About how many samples it will hold in the end."""
+        """About how many samples it will hold in the end, if it fills as it runs."""
         return min(self.room // self.sample_bytes, self.size or _MOST_OF_A_STREAM)
+
+    @property
+    def is_on_disk(self) -> bool:
+        return self._verify is not None
 
     @property
     def is_complete(self) -> bool:
         return self.count == self.size
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The indices that it holds, sorted."""
+        return np.flatnonzero(self._slots >= 0)
+
+    @property
+    def slots(self) -> np.ndarray:
+        """Each index's row. A skipped sample borrows the first, until it is dropped."""
+        lacking = max(max(self.skipped, default=0) + 1 - len(self._slots), 0)
+        return np.pad(self._slots.clip(0), (0, lacking))
+
+    def reader(self, with_skipped: bool) -> RowReader:
+        """`with_skipped` is for an order that visits those too, which then come as bad samples."""
+        take = functools.partial(self._take, self.slots, self.schema.specs)
+        defects = self.skipped if with_skipped else {}
+        return RowReader(self.schema.specs, take, defects=defects, take_into=take)
 
     def holds(self, indices: np.ndarray) -> np.ndarray:
         slots = self._slots
@@ -68,11 +121,20 @@ class KeptSamples:
         held[held] = slots[indices[held]] >= 0
         return held
 
-    def take(
-        self, indices: np.ndarray, names: Iterable[str] | None = None, empty: Allocate = aligned
+    def take(self, indices: np.ndarray, names: Iterable[str], empty: Allocate = aligned) -> Arrays:
+        return self._take(self._slots, names, indices, empty)
+
+    def _take(
+        self,
+        slots: np.ndarray,
+        names: Iterable[str],
+        indices: np.ndarray,
+        empty: Allocate = aligned,
     ) -> Arrays:
-        rows = self._slots[indices]
-        return {k: take_rows(self._arrays[k], rows, empty) for k in names or self.specs}
+        rows = slots[indices]
+        if self._verify is not None:
+            self._verify(rows)
+        return {name: take_rows(self._arrays[name], rows, empty) for name in names}
 
     def add(
         self, indices: np.ndarray, samples: Mapping[str, np.ndarray], usable: np.ndarray

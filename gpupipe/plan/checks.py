@@ -1,0 +1,94 @@
+"""Refusing a recipe that can't work, or would give wrong data, before anything is read."""
+
+from __future__ import annotations
+
+import itertools
+
+import tensorflow as tf
+
+from gpupipe.base import graphs
+from gpupipe.plan.plan import Plan
+from gpupipe.plan.recipe import Recipe
+from gpupipe.sources.reading import DatasetStream
+from gpupipe.sources.table import require_finite
+
+
+def checked(plan: Plan) -> Plan:
+    recipe, source = plan.recipe, plan.source
+    if not recipe.batch_size:
+        raise ValueError("The pipeline has no batch size. Add .batch(64), say, before build().")
+    if recipe.decode is None and source.payload["image"].dtype == tf.string:
+        raise ValueError("The images are encoded files. Add .decode(224), say, before batch().")
+    if recipe.balance and (not recipe.can_shuffle_exactly or recipe.shuffle_kind == "buffer"):
+        raise ValueError(
+            "balance() draws samples from anywhere, which a stream or a shuffle buffer can't. "
+            "Use shuffle() with no size, on files or uncompressed shards or with a cache()."
+        )
+    if recipe.cache is not None:
+        _check_cache(recipe)
+    elif recipe.service and (why := plan.reader.needs_python):
+        raise ValueError(
+            f"options(service=...) can't be used here: {why}. Leave it out, or keep the data "
+            "as JPEG or PNG files or TFRecords."
+        )
+    if isinstance(stream := source.reader(in_sequence=False), DatasetStream):
+        _check_dataset(recipe, stream.dataset)
+    if plan.labels is None and recipe.label_mode is not None:
+        raise ValueError(f"labels({recipe.label_mode!r}) was asked for, but the source has none.")
+    if plan.labels is not None and plan.labels.mode == "float" and recipe.augmentation.mixes():
+        raise ValueError(
+            'MixUp and CutMix need classes, but these labels are "float". If they are '
+            'classes, say .labels("one_hot") or .labels("multi_hot").'
+        )
+    if plan.size is not None and plan.epoch.steps == 0:
+        raise ValueError(
+            f'remainder="drop" leaves no batch of {recipe.batch_size} from the '
+            f'{plan.size // recipe.shard[1]} samples. Use a smaller batch, or remainder="keep".'
+        )
+    if plan.rows is not None:
+        require_finite(source, plan.rows, itertools.chain(*recipe.vectors.values()))
+    _ = plan.groups  # raises for labels that can't be balanced
+    return plan
+
+
+def _check_cache(recipe: Recipe) -> None:
+    decode = recipe.decode
+    if decode and decode.patch and (recipe.cache == "device" or recipe.cache_quality):
+        raise ValueError(
+            "With Patch, a cache keeps whole images of any size on the host, as they are. Use "
+            'cache("auto"), cache("memory") or a folder, and leave quality out.'
+        )
+    if recipe.cache_side is not None and not (decode and decode.crop):
+        raise ValueError(
+            "cache(side=...) is for decode(size, fit=gp.RandomResizedCrop()). Without that, the "
+            "cache keeps the images at decode's size. Leave side out."
+        )
+    if recipe.source.endless:
+        raise ValueError("An endless dataset can't be cached. Remove its own .repeat().")
+    if recipe.cache == "device" and recipe.maps[recipe.cached_maps :]:
+        raise ValueError(
+            'map runs on the host, but cache("device") leaves no pixels there. Use '
+            'cache("auto"), map(fn, cached=True), or gp.Lambda in augment.'
+        )
+    if recipe.service:
+        raise ValueError("A cache is read in this process, so it leaves a service nothing to do.")
+
+
+def _check_dataset(recipe: Recipe, dataset: tf.data.Dataset) -> None:
+    """The user's dataset may differ from one pass to the next, and from one worker to another."""
+    if not (recipe.caches_at_build or recipe.shard[1] > 1):
+        return
+    chance = graphs.chance_in(dataset)
+    if recipe.shard[1] > 1 and (chance.order or chance.members):
+        raise ValueError(
+            f"The dataset shuffles itself ({chance.order or chance.members}), so each worker "
+            "would get another order, and the shards would overlap and miss samples. Leave the "
+            "shuffling to the pipeline's shuffle()."
+        )
+    frozen = chance.values or chance.members or (recipe.shuffle is None and chance.order)
+    if recipe.caches_at_build and frozen:
+        raise ValueError(
+            f"The dataset draws random numbers ({frozen}), which cache({recipe.cache!r}) would "
+            "freeze. Leave that to the pipeline's shuffle(), map or augment, or use "
+            'cache("auto"), which reads the dataset in every epoch.'
+        )

@@ -1,0 +1,109 @@
+"""All that reads what an earlier release stored.
+
+Disk caches and shard indexes need nothing here: one of another version is made again from its
+source. Profiles, layers and backup positions are still as they were first written. That leaves
+loader states, and only one that doesn't fit its loader costs any work.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+from xml.etree import ElementTree
+
+from gpupipe.errors import warn
+from gpupipe.plan import identity
+from gpupipe.plan.plan import Plan
+from gpupipe.sources import listing
+from gpupipe.sources.concat import Joined
+from gpupipe.sources.detection import yolo_config
+from gpupipe.sources.source import Source
+from gpupipe.sources.text import read_lines, read_text
+
+_AMONG_FILLERS = 2**62  # the `sample` that a shard's closing empty batches used to have
+
+
+def upgraded_state(
+    state: Mapping[str, Any], plan: Plan, today: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A state as this release would have saved it. `today` holds the digests of `plan`."""
+    state = {"details": today["details"], **state}  # the first states had none
+    if state.get("sample") == _AMONG_FILLERS:
+        state["sample"] = 2**31 - 1  # beyond any epoch, and still a count that tf.data can skip
+    saved, details = state.get("identity"), state["details"]
+    if not (isinstance(saved, Mapping) and isinstance(details, Mapping)):
+        return state
+    data = today["identity"]["data"]
+    if saved.get("data") == data:
+        return state
+    held = plan.filled.rows if plan.filled else plan.rows
+    if all(saved.get("data") != identity.of_data(s, held) for s in as_first_named(plan.source)):
+        return state
+    if held is not None and len(held) != plan.size and state.get("step"):
+        # Shards of a filled cache used to deal out only the samples that it held.
+        warn(f"The shards are dealt differently now, so epoch {state.get('epoch')} starts over.")
+        state |= {"step": 0, "sample": 0}
+    details = {**details, "data": today["details"]["data"]}
+    return state | {"identity": {**saved, "data": data}, "details": details}
+
+
+def as_first_named(source: Source) -> Iterator[Source]:
+    """The source, and the same with its classes of boxes as they were named in old states."""
+    yield source
+    yield _renamed(source, numbers=False)
+    yield _renamed(source, numbers=True)
+
+
+def _renamed(source: Source, numbers: bool) -> Source:
+    if isinstance(source, Joined):
+        return replace(source, parts=tuple(_renamed(part, numbers) for part in source.parts))
+    objects = source.objects
+    if objects is None or source.kind not in ("coco", "voc", "yolo"):
+        return source
+    # A split's name follows the path in brackets.
+    exists = listing.is_file(source.location) or listing.is_folder(source.location)
+    root = source.location if exists else source.location.rpartition(" (")[0]
+    if source.kind == "yolo" and numbers:
+        names = [*map(str, range(objects.labels.max(initial=-1) + 1))]
+    else:
+        names = {"coco": _coco_names, "voc": _voc_names, "yolo": _yolo_names}[source.kind](root)
+    return replace(source, objects=replace(objects, classes=tuple(names)))
+
+
+def _coco_names(path: str) -> list[str]:
+    named = {str(c["id"]).removesuffix(".0"): c for c in json.loads(read_text(path))["categories"]}
+    keys = sorted(named, key=lambda key: (len(key), key))
+    return _told_apart({key: str(named[key]["name"]) for key in keys})
+
+
+def _voc_names(root: str) -> list[str]:
+    names = set()
+    for prefix, files in listing.walk(root):
+        for file in (file for file in files if listing.extension(file) == "xml"):
+            try:
+                document = ElementTree.fromstring(
+                    read_text(listing.join(root, prefix + file)).lstrip()
+                )
+            except ElementTree.ParseError:
+                continue
+            names |= {each.findtext("name", "").strip() for each in document.iter("object")}
+    return sorted(names)
+
+
+def _yolo_names(root: str) -> list[str]:
+    written = yolo_config.find_config(root).written_names
+    lists = (
+        os.path.join(root, at, name) for at in ("", "labels") for name in yolo_config.NAME_LISTS
+    )
+    if not written and (path := next(filter(listing.is_file, lists), None)):
+        written = tuple(read_lines(path))
+    return _told_apart(dict(enumerate(written)))
+
+
+def _told_apart(names: Mapping[Any, str]) -> list[str]:
+    uses = Counter(names.values())
+    return [name if uses[name] == 1 else f"{name} ({key})" for key, name in names.items()]
