@@ -10,7 +10,7 @@ HAS_DRIVER := $(shell command -v nvidia-smi)
 # An idle process takes tests from a busy one, so every core works to the end.
 PYTEST := pytest -q -p no:cacheprovider --numprocesses $(JOBS) --dist worksteal
 
-.PHONY: demo quick test lint test-current test-k80 test-gpu test-versions test-installs bench bench-exported clean
+.PHONY: demo quick test lint test-current test-k80 test-combinations test-gpu test-versions test-installs bench bench-exported clean
 
 demo: .venv/installed
 	.venv/bin/gpupipe autotune --budget 30
@@ -33,6 +33,12 @@ test-current: .venv/developing .venv-jax/installed
 
 test-k80: .venv-k80/installed
 	.venv-k80/bin/$(PYTEST) $(if $(EVERY_TEST),,-m "not one_lane")
+
+# Random recipes, where CI runs only enough for every pair of features.
+SEED ?= 1
+COUNT ?= 300
+test-combinations: .venv/developing
+	COMBINATIONS_SEED=$(SEED) COMBINATIONS_COUNT=$(COUNT) .venv/bin/$(PYTEST) tests/combinations
 
 # On a machine with a GPU. It ends with a report to paste.
 test-gpu: $(if $(filter .venv,$(LANE)),.venv/developing,$(LANE)/installed) $(filter .venv-k80/cuda,$(LANE)/cuda)

@@ -12,6 +12,8 @@ import numpy as np
 
 from gpupipe.base import arguments, lanes
 from gpupipe.base.arguments import SizeLike
+from gpupipe.base.schema import Schema
+from gpupipe.decoding.decoder import scale_of_target
 from gpupipe.decoding.options import MAX_PIXELS, DecodeOptions
 from gpupipe.decoding.patches import Patch
 from gpupipe.device.augmentation import Augmentation
@@ -312,6 +314,8 @@ class Pipeline:
             shorter=shorter,
             interpolation=interpolation,
         )
+        if not (decode.crop or decode.patch or "target" in self._recipe.source.payload):
+            scale_of_target(Schema(), decode)  # raises. Only before a window can a map make one.
         if mask_values is not None and not self._recipe.source.has_masks:
             raise ValueError("mask_values was given, but the source has no masks.")
         return self._after("decode", decode=decode)

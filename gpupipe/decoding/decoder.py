@@ -52,11 +52,11 @@ def framed(schema: Schema, decode: DecodeOptions | None, axes: tuple[Axis, ...] 
         return schema.adding(
             {k: replace(e, shape=(None, None, *e.shape[2:])) for k, e in own.items()}
         )
-    schema = schema.changing(schema.named("target"), scale=target_scale(schema, decode))
+    schema = schema.changing(schema.named("target"), scale=scale_of_target(schema, decode))
     return schema.adding({k: schema[k].resized(decode.size, axes) for k in schema.pictures})
 
 
-def target_scale(schema: Schema, decode: DecodeOptions) -> int:
+def scale_of_target(schema: Schema, decode: DecodeOptions) -> int:
     """How many times as large as the image the target becomes. By default, as it is stored."""
     asked, stored = decode.target_scale, [schema[name].scale for name in schema.named("target")]
     if asked > 1 and not {1, asked}.issuperset(stored or [0]):

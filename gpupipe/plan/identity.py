@@ -145,6 +145,7 @@ def of_cache(plan: Plan) -> str:
     elif decode and recipe.whole_size:
         decode = dataclasses.replace(decode, size=recipe.whole_size, fit=RandomResizedCrop())
     framing: tuple[Any, ...] = (decode, augmentation.rules, augmentation.fill.mask_value)
+    framing += (decode and decode.annotated,)  # `describe` doesn't tell its default from "stored"
     framing += (recipe.cache_quality, recipe.maps[: recipe.cached_maps])
     if recipe.cached_maps:  # their results hold the labels and the columns too
         framing += (recipe.label_mode, tuple(recipe.vectors.items()))

@@ -70,6 +70,11 @@ class Plan:
         return self.reader.seeks and self.recipe.shuffle_kind != "buffer"
 
     @property
+    def reads_from_memory(self) -> bool:
+        """Whether a cache spares every epoch the disk."""
+        return self.filled is not None and not self.filled.is_on_disk
+
+    @property
     def decodes(self) -> bool:
         """Whether an epoch may have to decode."""
         return self.recipe.decode is not None and self.filled is None
@@ -118,9 +123,13 @@ class Plan:
         chosen: dict[str, Any] = {} if self.filled else {"rows": self.rows, "selections": ()}
         return replace(self, recipe=replace(self.recipe, **chosen | changes))
 
+    def keeping_nothing(self) -> Plan:
+        """Without a cache that fills as it runs, so that every epoch is like the first."""
+        return replace(self, cache=self.filled)
+
     def in_source_order(self, batch_size: int, **changes: Any) -> Plan:
         """Every sample once and in this process, as for filling a cache or drawing a preview."""
-        return replace(self, cache=self.filled).changed(
+        return self.keeping_nothing().changed(
             shuffle=None,
             echo=1,
             balance=False,

@@ -28,7 +28,11 @@ def preview(plan: Plan, speed: Speed, samples: int, variations: int) -> Image:
         augmentation=Augmentation(fill=plan.augmentation.fill, rules=plan.augmentation.rules)
     )
     if (decode := plan.recipe.decode) and (decode.crop or decode.patch):
-        plain = plain.changed(decode=replace(decode, fit="pad"))
+        # A cached map is for the whole image, and may be what makes the target.
+        scale = decode.target_scale if "target" in plan.source.payload else 1
+        maps = () if plan.recipe.cached_maps else plan.recipe.maps
+        whole = replace(decode, fit="pad", target_scale=scale)
+        plain = plain.changed(decode=whole, maps=maps, cached_maps=0)
     host = HostDatasets(few)
     if len(shape := host.schema["image"].shape) != 3:
         raise ValueError(f"preview needs images, but a sample is {shape}.")

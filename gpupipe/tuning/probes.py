@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 
 import tensorflow as tf
 
@@ -39,7 +38,7 @@ _AFTER_READING = {"decode", "compress", "expand", "patch", "annotate", "map", "c
 def stage_hosts(plan: Plan) -> dict[str, HostDatasets]:
     """Those of `read`, `decode` and `map` that the plan has."""
     options = without(dict(plan.recipe.options), "service")
-    plan = replace(plan, cache=plan.filled).changed(options=options, shard=(0, 1))
+    plan = plan.keeping_nothing().changed(options=options, shard=(0, 1))
     names = {stage.name for stage in host_stages(plan, SkippedSamples(plan.source))}
     timed = ["read", *(name for name, own in _TIMED.items() if own & names)]
     return {name: HostDatasets(plan, lister=functools.partial(_up_to, name)) for name in timed}

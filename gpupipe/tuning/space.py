@@ -53,7 +53,7 @@ def _calls(cores: int, slowest: str) -> list[int]:
 def _read_threads(plan: Plan, stages: Mapping[str, float], cores: int) -> list[int]:
     if plan.rows is None or not (plan.decodes or plan.recipe.maps):
         return []
-    if plan.filled is not None and not plan.filled.is_on_disk:
+    if plan.reads_from_memory:
         return []
     if not plan.reader.seeks:
         return [CYCLE, CYCLE // 4] if plan.recipe.shuffle_kind else []

@@ -150,7 +150,7 @@ class Tuner:
         rig = self._rig
         engine = rig.built.augmenter.engine_name
         on_gpu = placement.find_device(self._baseline.device) != placement.HOST
-        spare_gpu = on_gpu and rig.step is not None and self._recipe.cache != "device"
+        spare_gpu = on_gpu and rig.step is not None and "image" in rig.built.host.batch_spec
         axes = space.axes(self._plan, self._stages, machine.cores(), engine, spare_gpu)
         if self._footprint.all_decoded > self._room(by_profile=True):
             axes.pop("cache", None)

@@ -118,7 +118,9 @@ def test_the_way_back_from_random_geometry(turned):
         loader.source_boxes({"index": np.asarray(batch["index"])}, batch["boxes"])
 
 
-def test_yolo_is_upright_and_an_older_cache_is_kept_only_if_it_agrees(tmp_path, monkeypatch):
+def test_yolo_is_upright_and_a_cache_of_the_stored_frame_is_not_used_for_that(
+    tmp_path, monkeypatch
+):
     for turn in (1, 3, 6):
         photo(tmp_path / f"images/{turn}.jpg", turn)
         outline = np.reshape(OUTLINE, (4, 2)) / [80, 160]

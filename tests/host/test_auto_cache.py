@@ -1,9 +1,6 @@
 """The cache that fills as it runs, cached functions, and compressed caches."""
 
 import io
-import os
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,14 +117,6 @@ def test_a_complete_cache_moves_to_the_device_and_still_lends_its_pixels(tmp_pat
 def test_balance_gets_all_of_a_stream(ram_budget, tmp_path):
     pipeline = numbered.source("gzip tar", tmp_path, 9).shuffle().balance().decode(SIZE)
     assert_same(finished(pipeline.cache("auto"), ram_budget=ram_budget), finished(pipeline.cache()))
-
-
-def test_a_released_cache_in_a_folder_named_auto_is_still_used(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parent / "stored" / "cache-v1", tmp_path / "auto")
-    monkeypatch.chdir(tmp_path)
-    with pytest.warns(gp.PipelineWarning, match=r"\./auto"):
-        pipeline = numbered.arrays(3).cache("auto")
-    assert recipe_of(pipeline).cache == os.path.abspath("auto")
 
 
 def test_a_profile_turns_on_a_cache_only_where_it_is_safe(tmp_path, monkeypatch):

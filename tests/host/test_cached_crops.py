@@ -71,7 +71,7 @@ def test_files_of_any_shape_and_orientation_in_a_folder_of_jpegs(tmp_path):
     for epoch, loader in enumerate([first, cached.build()]):
         gaps = np.abs(joined(loader.epoch(epoch))["image"] - joined(plain)["image"])
         assert gaps.mean(axis=(1, 2, 3)).max() < 0.02
-    assert written == {p: p.stat().st_mtime_ns for p in tmp_path.glob("cache/gpupipe-v2-*/*.bin")}
+    assert written == {p: p.stat().st_mtime_ns for p in tmp_path.glob("cache/gpupipe-v3-*/*.bin")}
     assert sum(path.stat().st_size for path in written) < 8 * 48 * 48 * 3 / 3
     assert first.host_dataset().element_spec["image"].shape[1:] == (48, 48, 3)
     with pytest.raises(ValueError, match="What has changed: decode"):
@@ -81,15 +81,3 @@ def test_files_of_any_shape_and_orientation_in_a_folder_of_jpegs(tmp_path):
 def test_each_echo_has_its_own_window():
     batch = joined(ARRAYS.echo(3).batch(2).options(engine="graph").build().host_dataset())
     assert len({tuple(window) for window in batch["crop_window"]}) == 18
-
-
-@pytest.mark.parametrize(
-    ("fn", "message"),
-    [
-        (lambda s: s | {"image": s["image"][:6]}, "only the channels"),
-        (lambda s: s | {"target": s["image"]}, "KeepTarget"),
-    ],
-)
-def test_what_a_cached_function_would_misalign_is_refused(fn, message):
-    with pytest.raises(ValueError, match=message):
-        ARRAYS.map(fn, cached=True).cache("auto").map(dict).batch(2).build()

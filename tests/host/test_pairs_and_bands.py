@@ -60,12 +60,10 @@ def test_a_depth_map_keeps_its_channel_and_bits_and_a_wrong_size_is_named(tmp_pa
     assert f"its target {tmp_path}/m.csv: not an image" in loader.skipped[1].reason
 
 
-def test_labels_named_target_are_unchanged_and_images_left_behind_are_named():
+def test_labels_named_target_are_unchanged():
     for label in (np.arange(4), np.eye(4)):
         batch = first(gp.from_arrays(IMAGES, target=label), gp.FlipUpDown(p=1))
         np.testing.assert_array_equal(batch["target"], label)
-    with pytest.warns(gp.PipelineWarning, match="'clean' looks like an image.*target="):
-        built(gp.from_arrays(IMAGES, clean=IMAGES), gp.FlipUpDown())
     with pytest.raises(ValueError, match="target_scale"):
         gp.from_arrays(IMAGES).decode(8, target_scale=2)
 

@@ -48,7 +48,9 @@ def test_a_whole_scan_step_makes_pairs_for_patches_from_files_of_any_size(tmp_pa
 
     write(tmp_path, {f"{n}.png": encode(photo(40 + 2 * n, 50, n, 1), "PNG") for n in range(4)})
     patches = gp.from_folder(tmp_path).decode(8, fit=gp.Patch(0.5), target_scale=2)
-    batch = read(patches.map(halved, cached=True).cache("memory"))
+    loader = built(patches.map(halved, cached=True).cache("memory"))
+    batch = joined(loader)
+    assert loader.preview(1, 1).width > 3 * 160  # the original, a patch and its target
     means = batch["target"].reshape(4, 8, 2, 8, 2, 3).mean((2, 4))
     np.testing.assert_allclose(batch["image"], means, atol=1e-5)
 

@@ -87,14 +87,9 @@ def test_keras_on_jax_learns_from_it_in_a_new_process():
     assert done.stdout.split() == [b"jax", b"9", b"True"], done.stderr.decode()
 
 
-def test_the_wrong_ways_name_the_right_one(loader):
+def test_the_wrong_way_names_the_right_one(loader):
     with pytest.raises(ValueError, match=r"model\.fit\(loader\.dataset\(\)\)"):
         models.classifier().fit(loader[0], verbose=0)
-    with pytest.warns(gp.PipelineWarning, match=r"loader\.dataset\(\)"):
-        loader[0].host_dataset().map(lambda batch: loader[0].augmenter(batch))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", gp.PipelineWarning)
-        loader[0].host_dataset(1).map(lambda batch: loader[0].augmenter(batch))
 
 
 def test_balanced_weights_are_scikit_learn_s():

@@ -17,7 +17,7 @@ import numpy as np
 from gpupipe.base import lanes
 from gpupipe.base.schema import Schema
 from gpupipe.decoding.codecs import Codecs
-from gpupipe.decoding.decoder import target_scale
+from gpupipe.decoding.decoder import scale_of_target
 from gpupipe.decoding.graph import plain_jpeg
 from gpupipe.decoding.options import WHOLE, DecodeOptions
 from gpupipe.decoding.patches import Patch, Tiles
@@ -184,7 +184,7 @@ def _order(plan: Plan) -> Order:
 def _decode(plan: Plan, options: DecodeOptions, payload: Schema) -> Decode:
     source, target = plan.source, None
     if payload.named("target"):
-        scale = target_scale(payload, options)
+        scale = scale_of_target(payload, options)
         options = replace(options, has_target=True, target_scale=scale)
         target = probe.target_decode(plan, options) if payload["target"].becomes_unit else None
     has_python, views = plan.recipe.service is None, plan.augmentation.views if options.crop else 1

@@ -9,7 +9,7 @@ import tensorflow as tf
 from gpupipe.base.bridge import without
 from gpupipe.base.schema import COORDINATES, Entry, Schema, axes_of
 from gpupipe.decoding import filters, resize
-from gpupipe.decoding.decoder import FRAME, PLACEMENT, framed, join_views, target_scale
+from gpupipe.decoding.decoder import FRAME, PLACEMENT, framed, join_views, scale_of_target
 from gpupipe.decoding.options import DecodeOptions
 from gpupipe.decoding.target import fit_target
 from gpupipe.device.annotations import AnnotationRules, move_coordinates, warp_mask
@@ -39,7 +39,7 @@ class FitWhole(SampleStage):
         return fitted.without(FRAME) if self._options.crop else fitted
 
     def work(self, sample: Sample, schema: Schema, run: Run) -> Sample:
-        options = replace(self._options, target_scale=target_scale(schema, self._options))
+        options = replace(self._options, target_scale=scale_of_target(schema, self._options))
         frame, mirrored = tf.cast(tf.shape(sample["image"])[:2], tf.float32), sample[FRAME][2:]
         if options.crop is None:
             whole = self._fitted(sample, schema, options, tf.zeros([2]), frame)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from gpupipe.base.schema import Schema
 from gpupipe.decoding.codecs import Codecs
-from gpupipe.decoding.decoder import Decoder, target_scale
+from gpupipe.decoding.decoder import Decoder, scale_of_target
 from gpupipe.decoding.graph import plain_jpeg
 from gpupipe.decoding.options import WHOLE, DecodeOptions
 from gpupipe.decoding.target import ONLY_ENLARGED
@@ -83,12 +83,12 @@ class CheckSizes(SampleStage):
                     f"width] or have known channels, but it is {list(entry.shape)}. Use "
                     "tf.ensure_shape in map's function."
                 )
-        target_scale(schema, self._options)
+        scale_of_target(schema, self._options)
         return schema
 
     def work(self, sample: Sample, schema: Schema, run: Run) -> Sample:
         frame, problem = tf.shape(sample["image"])[:2], sample[PROBLEM]
-        scale = target_scale(schema, self._options)
+        scale = scale_of_target(schema, self._options)
         for name in schema.named("mask", "target"):
             own, times = tf.shape(sample[name])[:2], scale if name == "target" else 1
             fits = tf.reduce_all(tf.equal(own, frame * times))

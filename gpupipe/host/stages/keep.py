@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from gpupipe.base import bridge, machine
 from gpupipe.base.bridge import without
-from gpupipe.base.buffers import page_locked
+from gpupipe.base.buffers import Allocate, aligned, page_locked
 from gpupipe.base.schema import Entry, Schema
 from gpupipe.base.tracing import traced
 from gpupipe.host.stages.base import (
@@ -61,8 +61,8 @@ class _Keep(HostStage):
         specs = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in kept.values()]
         return dict(zip(kept, bridge.call(take or self._take, [indices], specs), strict=True))
 
-    def _take(self, indices: np.ndarray) -> list[np.ndarray]:
-        return list(self._cache.take(indices, self._cache.schema.specs).values())
+    def _take(self, indices: np.ndarray, empty: Allocate = aligned) -> list[np.ndarray]:
+        return list(self._cache.take(indices, self._cache.schema.specs, empty).values())
 
     def _offered(self, samples: Sample) -> Sample:
         """The samples, once the cache has seen them. A bad one is tried again in each epoch."""
@@ -145,9 +145,7 @@ class KeepByIndex(_Keep, Gathering):
         return _only_if(has_all, whole).concatenate(_only_if(~has_all, mixed))
 
     def _take_batch(self, indices: np.ndarray) -> list[np.ndarray]:
-        return list(
-            self._cache.take(indices, self._cache.schema.specs, self.buffers.empty).values()
-        )
+        return self._take(indices, self.buffers.empty)
 
     def _look(self, epoch: np.ndarray) -> tuple[np.ndarray, bool, bool]:
         held = self._cache.holds(np.arange(self._rows.max() + 1))

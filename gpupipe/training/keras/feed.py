@@ -81,7 +81,7 @@ class StepFeed:
         self.position, self._consumer = start, consumer
         step = self._step = consumer.step
         # Pixels in blocks would only wait on the device, where a step hides their upload anyway.
-        in_blocks = host.store is not None and not (step.on_host or consumer.inspect)
+        in_blocks = "image" not in host.batch_spec and not (step.on_host or consumer.inspect)
         self._conveyor = Conveyor(host, start, stop, speed, lambda h: calls(h).ending, in_blocks)
 
         def calls(host: HostDatasets) -> StepCalls:

@@ -88,7 +88,7 @@ class Pass:
     def __init__(
         self, model: Model, kind: str, loader: Loader, examples: Examples, steps: int | None
     ) -> None:
-        self._model, self._kind = model, kind
+        self._model = model
         self._cursor = loop.own_shard(model, loader)
         built = self._cursor.built
         asked = None if steps is None else arguments.whole_number("steps", steps)
