@@ -137,6 +137,7 @@ def _check_fill(augmentation: Augmentation, dtype: tf.DType) -> None:
         )
 
 
+@tf.autograph.experimental.do_not_convert
 def check_examples(augmentation: Augmentation, x: Collection[str], y: Collection[str]) -> None:
     """`x` and `y` name the entries that a model takes, and those that it is to predict."""
     steps, given = augmentation.outline(), augmentation.given

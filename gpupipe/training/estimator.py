@@ -95,6 +95,7 @@ def _augment_foreign(recipe: Recipe, batch: Batch, mode: str) -> Batch:
     return CheckedAugmenter(augmentation, engine, recipe.options.get("device"))(batch, seed)
 
 
+@tf.autograph.experimental.do_not_convert
 def _require_same_transforms(wrapped: Recipe, fed: Recipe) -> None:
     ours, theirs = (describe(each.augmentation, in_detail=True) for each in (wrapped, fed))
     if ours != theirs:

@@ -118,9 +118,7 @@ def test_the_way_back_from_random_geometry(turned):
         loader.source_boxes({"index": np.asarray(batch["index"])}, batch["boxes"])
 
 
-def test_yolo_is_upright_and_a_cache_of_the_stored_frame_is_not_used_for_that(
-    tmp_path, monkeypatch
-):
+def test_yolo_is_upright_also_beside_a_cache_of_the_stored_frame(tmp_path, monkeypatch):
     for turn in (1, 3, 6):
         photo(tmp_path / f"images/{turn}.jpg", turn)
         outline = np.reshape(OUTLINE, (4, 2)) / [80, 160]
