@@ -28,7 +28,7 @@ Shape = tuple[int | None, ...]
 PICTURES: tuple[str, ...] = ("image", "mask", "target")
 COORDINATES: tuple[str, ...] = ("boxes", "box_labels", "keypoints")
 
-_USUAL_TEXT, _USUAL_FILE = 32, 100_000  # bytes
+_USUAL_TEXT = 32  # bytes
 _USUAL_RATIO = 8  # of a photograph's raw bytes to its JPEG's, at a quality of 90
 
 
@@ -77,6 +77,7 @@ class Schema:
     window: Size | None = None  # the size of a random crop that is drawn, but not yet cut
     mask_fill: int = 0
     usual_frame: Size = (1024, 1024)  # a guess at a whole image, where their sizes differ
+    usual_file: int = 100_000  # and at the bytes of its file
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries
@@ -116,7 +117,7 @@ class Schema:
 
     def _bytes(self, entry: Entry) -> int:
         if entry.storage == "file":
-            return _USUAL_FILE
+            return self.usual_file
         sides = [*(n * entry.scale for n in self.usual_frame), *[1] * len(entry.shape)]
         count = math.prod(sides[at] if n is None else n for at, n in enumerate(entry.shape))
         count *= math.prod(axis.length or 1 for axis in entry.axes)

@@ -98,8 +98,9 @@ class Footprint:
 
     def beside_cache(self, speed: Speed) -> int:
         """What a cache must leave of the budget: the buffers, and what malloc keeps once freed."""
-        is_large = self.host_batch > _REUSED_AT_ONCE
-        return self.buffers(speed) + is_large * min(32 * self.host_batch, _MOST_KEPT_BY_MALLOC)
+        block = max(self.host_batch, self.host.decoder_bytes)
+        is_large = block > _REUSED_AT_ONCE
+        return self.buffers(speed) + is_large * min(32 * block, _MOST_KEPT_BY_MALLOC)
 
     def cost(self, speed: Speed) -> tuple[int, int]:
         """Bytes and threads."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -20,29 +19,35 @@ from gpupipe.decoding.options import DecodeOptions
 from gpupipe.errors import DataError
 from gpupipe.plan.plan import Plan
 from gpupipe.sources.bands import bands_among
-from gpupipe.sources.reading import Fetch
+from gpupipe.sources.reading import Fetch, FileReader
 
 _COUNT = 16
 
 
-def payload_schema(plan: Plan, sizes_matter: bool = False) -> Schema:
-    """What the source's reader gives. With `sizes_matter`, it knows about how large images are."""
+def payload_schema(plan: Plan, is_decoded_whole: bool = False) -> Schema:
+    """What the source's reader gives, with a guess at the size of what differs between samples."""
     source, decode = plan.source, plan.recipe.decode
-    empty = Schema(mask_fill=plan.augmentation.fill.mask_value)
-    schema = empty.receiving(source.payload)
-    may_be_pixels = any(len(schema[k].shape) >= 2 for k in schema.named("label", "field"))
-    is_unknown = None in (schema.frame or (None,))
-    if decode and is_unknown and (may_be_pixels or (sizes_matter and source.has_table)):
-        frames = payloads(plan, "image", functools.partial(_frame, decode))
-        if frames := [frame for frame in frames if frame]:
-            labelled = {k: source.payload[k] for k in schema.named("label", "field")}
-            schema = schema.receiving(labelled, frames[0])
-            schema = replace(schema, usual_frame=max(frames, key=math.prod))
+    schema = Schema(mask_fill=plan.augmentation.fill.mask_value).receiving(source.payload)
     files = [*bands_among(source.payload), "mask", *["target"] * source.has_table]
     for name in (name for name in files if name in schema and schema[name].dtype == tf.string):
         role: Any = name if name in PICTURES else "internal"
         entry = replace(schema[name], role=role, storage="file", becomes_unit=role == "target")
         schema = schema.adding({name: entry})
+    if decode is None or None not in (schema.frame or [None]):
+        return schema
+
+    # Only an image's size can tell whether another array has a value for each of its pixels.
+    arrays = {k: schema[k].spec for k in schema.named("label", "field") if schema[k].shape[1:]}
+    # A file that is read by its path is decoded at once, but other images wait in queues.
+    waits = is_decoded_whole or not isinstance(plan.reader, FileReader)
+    # A look at the user's own dataset might use up its first samples.
+    if arrays or (waits and (source.has_table or "ram_budget" in plan.recipe.options)):
+        seen = payloads(plan, "image", lambda image: (_frame(decode, image), len(image)))
+        if frames := [frame for frame, _ in seen if frame]:
+            frame, size = max(frames, key=math.prod), max(size for _, size in seen)
+            schema = replace(
+                schema.receiving(arrays, frames[0]), usual_frame=frame, usual_file=size
+            )
     return schema
 
 

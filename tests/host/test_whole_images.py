@@ -11,6 +11,7 @@ import gpupipe as gp
 from gpupipe.host.stages.base import CHUNK
 from gpupipe.loader import cursor_of
 from tests.pictures import encode, exif, joined, photo, stored_as, write
+from tests.sources.shard_helpers import write_records
 
 pytestmark = pytest.mark.slow
 Y, X = np.mgrid[:32, :64]
@@ -133,10 +134,13 @@ def test_a_cache_filled_from_a_replaced_file_is_not_served_for_the_new_one(tmp_p
 
 def test_large_images_travel_alone(tmp_path):
     """Memory is for the benchmarks. What decides it is how many an element or a queue holds."""
-    write(tmp_path, {"a.jpg": encode(np.zeros((2000, 2000, 3), np.uint8))})
+    large = np.zeros((2000, 2000, 3), np.uint8)
+    write(tmp_path, {"a.jpg": encode(large)})
     patches = gp.from_folder(tmp_path).decode(8, fit=gp.Patch()).cache("auto")
     host = cursor_of(built(patches, ram_budget="100MB")).built.host
     assert host.stages[0]._size == 1 and host.decoder_bytes > 12e6
-    arrays = gp.from_arrays(np.zeros((2, 2000, 2000, 3), np.uint8)).decode(8)
+    arrays = gp.from_arrays(large[None]).decode(8)
     visit, reading, *_ = cursor_of(built(arrays)).built.host.stages
     assert (visit._size, reading.most) == (CHUNK, 1)
+    path = write_records(tmp_path / "a.tfrecord", [{"image": encode(large, "BMP")}])
+    assert cursor_of(built(gp.from_tfrecord(path).decode(8))).built.host.stages[1].most == 1
