@@ -113,7 +113,8 @@ class Loader(tf.train.experimental.PythonState, metaclass=_NamesTheWay):
 
         Args:
             epoch: Every pass gives this epoch. With None, each pass over any such dataset of this
-                loader is the next one, from 0 or from a restored state's.
+                loader is the next one, from 0 or from a restored state's. With `repeat()`, a later
+                pass starts at an epoch that no earlier one can reach.
         """
         cursor, built = self._cursor, self._cursor.built
         host, plan, speed = built.host, built.plan, built.speed

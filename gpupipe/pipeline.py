@@ -327,6 +327,7 @@ class Pipeline:
 
         Args:
             fn: Returns a dict with an `"image"`, and shapes that are the same for every sample.
+                Only pictures whose window is yet to be cut may differ in size.
             cached: `fn` draws nothing, so it runs once, before any `cache` or `echo`. It also runs
                 before a random crop or a `Patch`, and sees the whole image at its own size.
         """

@@ -57,12 +57,15 @@ def chance_in(dataset: tf.data.Dataset) -> Chance:
         chance = Chance(
             **{name: cause or vars(before)[name] for name, cause in vars(chance).items()}
         )
-    if step.is_unordered:
-        chance.order = step.kind
-    if step.kind == "DirectedInterleave":  # whose first input chooses among the others
-        chance.order = chance.order or chance_in(step.inputs[0]).values
-    elif step.kind == "Random":
+    if step.is_random and step.kind == "Random":
         chance.values = step.kind
+    elif step.is_random:
+        chance.order = step.kind if step.kind == "Shuffle" else "deterministic=False"
+    elif step.kind == "DirectedInterleave":  # whose first input chooses among the others
+        chance.order = chance.order or chance_in(step.inputs[0]).values
+        chance.values = next(filter(None, (chance_in(d).values for d in step.inputs[1:])), None)
+    elif step.kind == "Cache":
+        chance.values = None
     elif step.kind in ("Take", "Skip", "Shard"):
         chance.members = chance.members or chance.order
     for graph in step.graphs:

@@ -7,6 +7,7 @@ A name gives a role once, where an entry comes in from a source, a `map` or the 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,9 @@ Shape = tuple[int | None, ...]
 
 PICTURES: tuple[str, ...] = ("image", "mask", "target")
 COORDINATES: tuple[str, ...] = ("boxes", "box_labels", "keypoints")
+
+# In pixels. Anything smaller is more likely a matrix, unless it has the image's very size.
+LEAST_SIDE, _LEAST_SIDE_OF_ANY_MAP = 8, 32
 
 _USUAL_TEXT = 32  # bytes
 _USUAL_RATIO = 8  # of a photograph's raw bytes to its JPEG's, at a quality of 90
@@ -153,25 +157,48 @@ class Schema:
         if name in ("image", "mask", *COORDINATES):
             pad = {"mask": self.mask_fill, "box_labels": -1}.get(name, 0)
             return Entry(name, spec.dtype, shape, pad=pad)  # type: ignore[arg-type]
-        if spec.dtype != tf.string and len(shape) >= 2:
-            was_pixels = before is not None and before.role in ("target", "stray")
-            scale = _multiple(shape[:2], frame) or (was_pixels and None in (*shape, *(frame or ())))
-            if scale and name == "target" and len(shape) <= 3:
-                unit = before is not None and before.becomes_unit
-                return Entry("target", spec.dtype, shape, scale=int(scale), becomes_unit=unit)
-            if scale or was_pixels or _covers(shape, frame):
-                return Entry("stray", spec.dtype, shape)
+        if spec.dtype == tf.string or len(shape) < 2:
+            return Entry("label" if name == "label" else "field", spec.dtype, shape)
+        is_target = name == "target" and len(shape) <= 3
+        # A map may have resized the image alone, so that the two no longer look alike.
+        was_pixels = before is not None and (
+            before.role == "target" or (before.role, before.shape) == ("stray", shape)
+        )
+        scale = _multiple(shape[:2], frame)
+        if frame and None in frame:  # a whole image of any size, so only a run can tell
+            least = LEAST_SIDE if is_target else _LEAST_SIDE_OF_ANY_MAP
+            scale = int(was_pixels or all(side is None or side >= least for side in shape[:2]))
+        if scale and is_target:
+            unit = before is not None and before.becomes_unit
+            return Entry("target", spec.dtype, shape, scale=scale, becomes_unit=unit)
+        if scale or was_pixels or _covers(shape, frame, is_target):
+            return Entry("stray", spec.dtype, shape)
         return Entry("label" if name == "label" else "field", spec.dtype, shape)
+
+    def after_decoding(self, loose: list[str], is_stretched: bool) -> Schema:
+        """The `loose` entries lie beside an image that was brought to its size without them.
+
+        One that has a value for each pixel still lines up if the image was merely stretched, and
+        to a size that fits it.
+        """
+        specs = {name: self[name].spec for name in loose}
+        fresh = self.without(*loose).receiving(specs)
+        pixels = [k for k in loose if {self[k].role, fresh[k].role} & {"target", "stray"}]
+        fits = {k for k in pixels if is_stretched and _multiple(self[k].shape[:2], self.frame)}
+        misfits = {name: replace(self[name], role="stray") for name in pixels if name not in fits}
+        Schema(misfits).require_no_stray("decode's resize or crop")
+        return fresh
 
     def require_no_stray(self, step: str) -> None:
         """Called by whatever moves or mixes pixels, which it names as `step`."""
         for name in self.named("stray"):
             raise ValueError(
                 f"{name!r}, of shape {list(self[name].shape)}, seems to have a value for each "
-                f'pixel, but can\'t follow its image through {step}. Name it "mask" if it holds '
-                'classes, at the image\'s size, or "target" if its values may be blended, at that '
-                "size or a whole multiple. A map that resizes one must resize the other. If it is "
-                "no picture, flatten it."
+                f"pixel, but can't follow its image through {step}. Only a source's or a map's "
+                '"mask" can, with classes at the image\'s size, and its "target", with values that '
+                "may be blended, at that size or a whole multiple. A map that resizes one must "
+                "resize the other. Leave it out if it isn't needed, or flatten it if it is no "
+                "picture."
             )
 
 
@@ -182,20 +209,26 @@ def _frame_of(image: tf.TensorShape) -> Shape | None:
 def _multiple(own: Shape, frame: Shape | None) -> int:
     """How many times as large as the frame these sides are. 0 if that is no whole number."""
     if not frame or None in frame or None in own:
-        return int(own == frame)
+        return 0
     (rows, columns), (height, width) = (tuple(n or 1 for n in each) for each in (own, frame))
-    return rows // height * ((rows, columns) == (rows // height * height, rows // height * width))
+    times = rows // height
+    return times * ((rows, columns) == (times * height, times * width))
 
 
-def _covers(shape: Shape, frame: Shape | None) -> bool:
+def _covers(shape: Shape, frame: Shape | None, is_target: bool) -> bool:
     """Whether it is a stack of planes, or a map that has the frame's proportions.
 
     A small matrix has a square image's proportions too, so size counts.
     """
-    if not frame or None in frame or None in shape:
+    if not frame or None in frame:
         return False
+    if None in shape[:2]:
+        return is_target and shape[:2] == (None, None)
     rows, columns, height, width = (n or 1 for n in (*shape[:2], *frame))
-    if shape[-2:] == frame and min(height, width) >= 8:
+    if (height, width) in itertools.pairwise(shape) and min(height, width) >= LEAST_SIDE:
         return True
-    least = 8 if height % rows == 0 else 32
-    return rows * width == columns * height and min(rows, columns) >= least
+    # A network's own maps halve the sides again and again, and round them either way.
+    strides = [height / rows] * (height % rows == 0) + [2, 4, 8, 16, 32]
+    if any(max(abs(rows - height / n), abs(columns - width / n)) < 1 for n in strides):
+        return min(rows, columns) >= (5 if is_target else LEAST_SIDE)
+    return rows * width == columns * height and min(rows, columns) >= _LEAST_SIDE_OF_ANY_MAP

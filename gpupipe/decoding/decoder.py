@@ -130,16 +130,12 @@ class Decoder:
             schema = schema.adding({PLACEMENT: _PLACEMENT})
         if decode.fit == WHOLE:
             return framed(schema, None)
-        if decode.fit not in ("stretch", "crop", "pad") or frame != decode.size or decode.shorter:
-            schema.require_no_stray("decode's resize or crop")
+        is_untouched = frame == decode.size and not (decode.crop or decode.patch or decode.shorter)
         schema = framed(schema, decode, axes_of(view=views))
-        # A field that has the decoded size lines up only with an image that was merely stretched.
-        fields = {name: schema[name].spec for name in schema.named("label", "field")}
-        sized = schema.receiving(fields)
-        if decode.fit != "stretch":
-            moved = [name for name in fields if sized[name].role == "target"]
-            sized.changing(moved, role="stray").require_no_stray("decode's crop")
-        return sized
+        if is_untouched:
+            return schema
+        loose = schema.named("label", "field", "stray")
+        return schema.after_decoding(loose, decode.fit == "stretch")
 
     def __call__(self, sample: Sample, mask_fill: int) -> Sample:
         """The decoded sample, with its `PROBLEM`."""

@@ -99,7 +99,13 @@ class Augmentation:
 
     def schema_of(self, batch: Entries[str, Any]) -> Schema:
         """What a batch's arrays are. Those that aren't as `given` get their roles now."""
-        specs = {name: spec for name, value in batch.items() if (spec := _row_of(value))}
+        arrays = {name: spec for name, value in batch.items() if (spec := _spec_of(value))}
+        rows = arrays["image"].shape[:1] if "image" in arrays else [None]
+        specs = {
+            name: tf.TensorSpec(spec.shape[1:], spec.dtype)
+            for name, spec in arrays.items()
+            if spec.shape[:1].is_compatible_with(rows)
+        }
         known = [
             k for k, s in specs.items() if k in self.given and s.shape == self.given[k].spec.shape
         ]
@@ -194,14 +200,15 @@ class Augmentation:
         return batch | warp_pixels(batch, *way)
 
 
-def _row_of(value: Any) -> tf.TensorSpec | None:
-    """None for what isn't a dense array with a row for each sample."""
+def _spec_of(value: Any) -> tf.TensorSpec | None:
+    """None for what isn't a dense array of numbers or text with an axis."""
+    if isinstance(value, list | tuple) and value and (row := _spec_of(value[0])):
+        return tf.TensorSpec([len(value), *row.shape], row.dtype)
     if isinstance(value, np.ndarray) and value.ndim:
-        return tf.TensorSpec(
-            value.shape[1:], value.dtype if value.dtype.kind in "biuf" else tf.string
-        )
-    if isinstance(value, tf.Tensor | tf.TensorSpec) and value.shape.rank:
-        return tf.TensorSpec(value.shape[1:], value.dtype)
+        is_number = value.dtype.kind in "biuf" and value.itemsize <= 8
+        return tf.TensorSpec(value.shape, value.dtype.name if is_number else tf.string)
+    if isinstance(value, tf.Tensor | tf.Variable | tf.TensorSpec) and value.shape.rank:
+        return tf.TensorSpec(value.shape, value.dtype)
     return None
 
 

@@ -40,7 +40,7 @@ def as_tensor(name: str, value: Any) -> tf.Tensor:
 
 
 def check_batch(batch: Batch, schema: Schema, augmentation: Augmentation) -> bool:
-    """Raise if `stage` can't run on the batch. False for features, which pass untouched."""
+    """Raise if `augmentation` can't run on the batch. False for features, which pass untouched."""
     if "image" not in batch:
         raise ValueError(f'The batch needs an "image", but has only {sorted(batch)}.')
     image = batch["image"]
@@ -65,6 +65,11 @@ def check_batch(batch: Batch, schema: Schema, augmentation: Augmentation) -> boo
     _check_rows(batch, image.shape[:-3])
     _check_annotations(batch, image.shape[:-1])
     _check_fill(augmentation, image.dtype)
+    if tf.is_tensor(batch.get("target")) and batch["target"].shape.rank is None:
+        raise ValueError(
+            'The "target" has an unknown rank, so it may or may not be an image. Fix its shape '
+            "with tf.ensure_shape."
+        )
     if "target" in batch and any(map(_keeps_target, augmentation.transforms)):
         raise ValueError(
             'KeepTarget makes the batch\'s "target", but it already has one. Leave KeepTarget out, '
@@ -142,7 +147,7 @@ def check_examples(augmentation: Augmentation, x: Collection[str], y: Collection
     """`x` and `y` name the entries that a model takes, and those that it is to predict."""
     steps, given = augmentation.outline(), augmentation.given
     mosaics = [step for step in steps if isinstance(step.transform, Mosaic)]
-    for step in [*mosaics, *(step for step in steps if step.mixes)][:1] if y else ():
+    for step in [*mosaics, *(step for step in steps if step.mixes)][:1]:
         mixed = [*given.named(*PICTURES, *COORDINATES), "index", "weight", *["label"] * step.mixes]
         for name in (name for name in (*y, *x) if name in given and name not in mixed):
             raise ValueError(

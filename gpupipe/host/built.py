@@ -23,7 +23,7 @@ from gpupipe.host.route import Route
 from gpupipe.host.stages.bad_samples import SkippedSamples, report_known_faults
 from gpupipe.plan import profile, settings, shuffle_quality
 from gpupipe.plan.cache import Cache
-from gpupipe.plan.checks import checked
+from gpupipe.plan.checks import checked, with_its_own_shuffle
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.profile import Profile
 from gpupipe.plan.recipe import Recipe
@@ -91,6 +91,7 @@ class Built:
 def build(recipe: Recipe, seed: int, use_profile: bool = True) -> Built:
     lanes.refuse_forked_child()
     check_cuda()
+    recipe = with_its_own_shuffle(recipe)
     plan = checked(Plan(recipe, seed))
     warn_if_numbered_differently(plan.source, plan.labels)
     if plan.reader.warning:

@@ -67,7 +67,8 @@ class Cursor:
         self._loops: list[_Loop] = []  # those that are open, the oldest first
         self._waiting: _Running | None = None  # already running into the next epoch
         self._lock = threading.Lock()  # so that loops on two threads never take one epoch
-        self.host_passes = Passes()  # those over `host_dataset()`, which has a count of its own
+        # Those over `host_dataset()`. An endless one may run on, so the next starts far beyond it.
+        self.host_passes = Passes(2**32 if built.recipe.repeat else 1)
         self._workers: dict[tuple[int, int], Cursor] = {}
 
     @property

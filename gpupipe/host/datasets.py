@@ -48,13 +48,14 @@ Lister = Callable[[Plan, SkippedSamples], Iterable[HostStage]]
 class Passes:
     """Numbers the passes over a dataset, so that each can be another epoch."""
 
-    def __init__(self) -> None:
-        self.coming, self._lock = 0, threading.Lock()
+    def __init__(self, apart: int = 1) -> None:
+        """`apart` is how many epochs lie between the starts of two passes."""
+        self.coming, self._apart, self._lock = 0, apart, threading.Lock()
 
     def begin(self, _: np.ndarray) -> np.int64:
         with self._lock:
-            self.coming += 1
-            return np.int64(self.coming - 1)
+            self.coming += self._apart
+            return np.int64(self.coming - self._apart)
 
 
 class HostDatasets:

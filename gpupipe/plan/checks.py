@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 import tensorflow as tf
 
@@ -51,6 +52,14 @@ def checked(plan: Plan) -> Plan:
     return plan
 
 
+def with_its_own_shuffle(recipe: Recipe) -> Recipe:
+    """A cache would freeze the order of a dataset that shuffles itself, so it shuffles instead."""
+    stream = recipe.source.reader(in_sequence=False)
+    if recipe.shuffle or not (recipe.caches_at_build and isinstance(stream, DatasetStream)):
+        return recipe
+    return replace(recipe, shuffle="exact") if graphs.chance_in(stream.dataset).order else recipe
+
+
 def _check_cache(recipe: Recipe) -> None:
     decode = recipe.decode
     if decode and decode.patch and (recipe.cache == "device" or recipe.cache_quality):
@@ -85,10 +94,10 @@ def _check_dataset(recipe: Recipe, dataset: tf.data.Dataset) -> None:
             "would get another order, and the shards would overlap and miss samples. Leave the "
             "shuffling to the pipeline's shuffle()."
         )
-    frozen = chance.values or chance.members or (recipe.shuffle is None and chance.order)
+    frozen = chance.values or chance.members
     if recipe.caches_at_build and frozen:
         raise ValueError(
             f"The dataset draws random numbers ({frozen}), which cache({recipe.cache!r}) would "
-            "freeze. Leave that to the pipeline's shuffle(), map or augment, or use "
+            "freeze. Leave that to the pipeline's map or augment, or use "
             'cache("auto"), which reads the dataset in every epoch.'
         )

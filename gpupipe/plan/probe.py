@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import lanes
-from gpupipe.base.schema import PICTURES, Schema
+from gpupipe.base.schema import LEAST_SIDE, PICTURES, Schema
 from gpupipe.decoding.libraries import fallback
 from gpupipe.decoding.options import DecodeOptions
 from gpupipe.errors import DataError
@@ -37,7 +38,9 @@ def payload_schema(plan: Plan, is_decoded_whole: bool = False) -> Schema:
         return schema
 
     # Only an image's size can tell whether another array has a value for each of its pixels.
-    arrays = {k: schema[k].spec for k in schema.named("label", "field") if schema[k].shape[1:]}
+    arrays = may_be_pictures(
+        {k: schema[k].spec for k in schema.named("label", "field", "target", "stray")}
+    )
     # A file that is read by its path is decoded at once, but other images wait in queues.
     waits = is_decoded_whole or not isinstance(plan.reader, FileReader)
     # A look at the user's own dataset might use up its first samples.
@@ -46,9 +49,26 @@ def payload_schema(plan: Plan, is_decoded_whole: bool = False) -> Schema:
         if frames := [frame for frame, _ in seen if frame]:
             frame, size = max(frames, key=math.prod), max(size for _, size in seen)
             schema = replace(
-                schema.receiving(arrays, frames[0]), usual_frame=frame, usual_file=size
+                schema.without(*arrays).receiving(arrays, frames[0]),
+                usual_frame=frame,
+                usual_file=size,
             )
     return schema
+
+
+def may_be_pictures(specs: Mapping[str, tf.TensorSpec]) -> dict[str, tf.TensorSpec]:
+    sides = {name: [n or 0 for n in (*spec.shape, 0, 0)] for name, spec in specs.items()}
+    return {name: spec for name, spec in specs.items() if sorted(sides[name])[-2] >= LEAST_SIDE}
+
+
+def per_pixel_columns(plan: Plan) -> list[str]:
+    """The fields of the source's table that have a value for each pixel of their files."""
+    fields, decode = plan.source.fields, plan.recipe.decode
+    specs = may_be_pictures({name: tf.TensorSpec(v.shape[1:]) for name, v in fields.items()})
+    if not specs or decode is None:
+        return []
+    frames = payloads(replace(plan, cache=None), "image", functools.partial(_frame, decode))
+    return Schema().receiving(specs, next(filter(None, frames), ())).named("target", "stray")
 
 
 def _frame(decode: DecodeOptions, image: Any) -> tuple[int, int] | None:

@@ -14,6 +14,7 @@ from gpupipe.host.datasets import HostDatasets
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.settings import Speed
 from gpupipe.show.drawing import draw_preview
+from gpupipe.transforms.crops import RandomResizedCrop
 
 
 def preview(plan: Plan, speed: Speed, samples: int, variations: int) -> Image:
@@ -28,11 +29,9 @@ def preview(plan: Plan, speed: Speed, samples: int, variations: int) -> Image:
         augmentation=Augmentation(fill=plan.augmentation.fill, rules=plan.augmentation.rules)
     )
     if (decode := plan.recipe.decode) and (decode.crop or decode.patch):
-        # A cached map is for the whole image, and may be what makes the target.
-        scale = decode.target_scale if "target" in plan.source.payload else 1
-        maps = () if plan.recipe.cached_maps else plan.recipe.maps
-        whole = replace(decode, fit="pad", target_scale=scale)
-        plain = plain.changed(decode=whole, maps=maps, cached_maps=0)
+        # A cached map is owed the whole image, so its result is shown, through a crop of it all.
+        whole = RandomResizedCrop(p=0) if plan.recipe.cached_maps else "pad"
+        plain = plain.changed(decode=replace(decode, fit=whole))
     host = HostDatasets(few)
     if len(shape := host.schema["image"].shape) != 3:
         raise ValueError(f"preview needs images, but a sample is {shape}.")

@@ -64,6 +64,11 @@ def test_each_pass_over_a_host_dataset_is_the_next_epoch():
     assert epoch_of(next(iter(dataset))) == 6
 
 
+def test_endless_passes_over_a_host_dataset_share_no_epoch():
+    dataset = built(numbered.arrays(40).shuffle().repeat(), 40).host_dataset().take(3)
+    assert len({tuple(order) for _ in range(2) for order in lists(dataset)}) == 6
+
+
 def test_a_shard_resumes_among_its_closing_empty_batches(plain_png):
     contents = [b"" if n in (0, 2, 4) else data for n, data in enumerate(numbered.encoded(12))]
     stream = gp.from_dataset(tf.data.Dataset.from_tensor_slices(contents))
@@ -105,6 +110,7 @@ def test_a_shard_with_only_bad_files_ends(plain_png, tmp_path):
     [
         SLICES.shuffle(8),
         SLICES.shuffle(8, seed=1),
+        tf.compat.v1.data.Dataset.from_tensor_slices(numbered.pixels(8)).shuffle(8),
         SLICES.shuffle(8, reshuffle_each_iteration=False),
         SLICES.map(tf.identity, 2, deterministic=False),
         SLICES.filter(lambda _: tf.random.uniform([]) < 0.5),
@@ -127,8 +133,10 @@ def test_a_cache_freezes_nothing_that_a_dataset_draws():
     for source in (
         gp.from_dataset(SLICES.map(tf.image.random_flip_left_right)).shuffle(),
         gp.from_dataset(SLICES.shuffle(8).take(4)).shuffle(),
-        gp.from_dataset(SLICES.shuffle(8)),
     ):
         with pytest.raises(ValueError, match="would freeze"):
             built(source.cache("memory"))
-    assert len(built(gp.from_dataset(SLICES.shuffle(8)).shuffle().cache("memory"))) == 4
+    loader = built(gp.from_dataset(SLICES.shuffle(8)).cache("memory"))
+    assert lists(loader) != lists(loader)
+    seeded = tf.data.Dataset.sample_from_datasets([SLICES, SLICES], seed=1)
+    assert len(built(gp.from_dataset(seeded).shard(0, 2).cache("memory"))) == 4

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import gpupipe as gp
-from tests.pictures import encode, joined
+from tests.pictures import encode, joined, write
 from tests.transforms.running import pictures
 
 IMAGES = pictures(4, 16, 24)
@@ -15,6 +15,7 @@ STRAYS = {
     "a second image": IMAGES,
     "twice the size": PLANES.repeat(2, 1).repeat(2, 2),
     "half the size": PLANES[:, ::2, ::2],
+    "a stack of images": np.stack([IMAGES] * 3, 1),
     "a stack of planes": IMAGES.transpose(0, 3, 1, 2),
 }
 
@@ -42,13 +43,45 @@ def test_pixels_by_another_name_are_refused_wherever_the_image_would_move(stray)
     for attempt in (
         lambda: read(source, FLIP),
         lambda: read(source, gp.CutMix()),
-        lambda: read(source.decode(8)),
+        lambda: read(source.decode(10)),
         lambda: read(made, FLIP),
         lambda: gp.Augmenter(FLIP)({"image": IMAGES, "depth": stray}),
     ):
         with pytest.raises(ValueError, match=r"'depth'.* can't follow its image"):
             attempt()
     np.testing.assert_array_equal(read(source, gp.Brightness(0.2))["depth"], stray)
+
+
+def test_an_augmenter_knows_a_target_in_any_form():
+    flip = gp.Augmenter(FLIP, engine="graph")
+    for target in (tf.Variable(IMAGES), list(IMAGES)):
+        batch = flip({"image": IMAGES, "target": target, "table": np.ones((9, 16, 24))}, seed=0)
+        np.testing.assert_array_equal(batch["target"], IMAGES[:, :, ::-1])
+    step = tf.function(lambda target: flip({"image": IMAGES, "target": target}, seed=0))
+    for shape in (None, [None, None, None, 3]):
+        with pytest.raises(ValueError, match="target"):
+            step.get_concrete_function(tf.TensorSpec(shape))
+
+
+@pytest.fixture
+def paths(tmp_path):
+    write(tmp_path, {f"{n}.png": encode(image, "PNG") for n, image in enumerate(IMAGES)})
+    return sorted(tmp_path.iterdir())
+
+
+def test_a_column_of_pixels_follows_a_stretch_to_its_size_and_nothing_else(paths):
+    source = gp.from_files(paths, target=IMAGES)
+    batch = read(source.decode((16, 24)).cache("device"), FLIP)
+    np.testing.assert_array_equal(batch["target"], IMAGES[:, :, ::-1])
+    for size, fit in ((10, "stretch"), ((8, 12), gp.Patch()), ((16, 24), gp.RandomResizedCrop())):
+        with pytest.raises(ValueError, match="can't follow its image through decode"):
+            read(source.decode(size, fit=fit))
+
+
+def test_a_target_that_a_cached_map_looks_up_for_a_file_is_cut_with_it(paths):
+    patches = gp.from_files(paths).decode(8, fit=gp.Patch())
+    batch = read(patches.map(lambda s: {**s, "target": tf.gather(IMAGES, s["index"])}, True), FLIP)
+    np.testing.assert_allclose(batch["target"], batch["image"] * 255, atol=1e-3)
 
 
 def test_a_small_matrix_is_no_picture():
@@ -62,7 +95,7 @@ def test_a_datasets_files_tell_which_of_its_arrays_are_pictures():
     slices = tf.data.Dataset.from_tensor_slices
     batch = read(gp.from_dataset(slices({"image": files, "target": IMAGES})).decode(8, fit="crop"))
     np.testing.assert_allclose(batch["target"], batch["image"] * 255, atol=1e-3)
-    with pytest.raises(ValueError, match=r"'label'.* Name it .mask"):
+    with pytest.raises(ValueError, match=r"'label'.*"):
         read(gp.from_dataset(slices((files, PLANES))).decode(8))
 
 

@@ -153,17 +153,20 @@ class DatasetStep(NamedTuple):
     kind: str  # such as "Shuffle" or "ParallelMap"
     inputs: list[tf.data.Dataset]
     graphs: list[tf.Graph]  # of the functions that it calls
-    is_unordered: bool  # whether two passes, or two processes, may get different orders from it
+    is_random: bool  # whether two passes, or two processes, may get something else from it
 
 
 def step_of(dataset: tf.data.Dataset) -> DatasetStep:
+    if type(dataset).__name__ == "DatasetV1Adapter":
+        return step_of(private(dataset, "_dataset"))
     kind, own = type(dataset).__name__.strip("_").removesuffix("Dataset"), vars(dataset)
-    is_unordered = own.get("_deterministic") == "false"
-    if kind == "Shuffle":
+    is_random = own.get("_deterministic") == "false"
+    if kind in ("Shuffle", "Random"):
         is_seeded = any(tf.get_static_value(private(dataset, n)) for n in ("_seed", "_seed2"))
-        is_unordered = not is_seeded or private(dataset, "_reshuffle_each_iteration") is not False
+        anew = own.get("_reshuffle_each_iteration" if kind == "Shuffle" else "_rerandomize")
+        is_random = not is_seeded or bool(anew)
     graphs = [each.function.graph for each in private(dataset, "_functions")()]
-    return DatasetStep(kind, private(dataset, "_inputs")(), graphs, is_unordered)
+    return DatasetStep(kind, private(dataset, "_inputs")(), graphs, is_random)
 
 
 def memory_limit(device: str) -> int:

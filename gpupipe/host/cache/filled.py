@@ -26,7 +26,8 @@ _SHARE_OF_FREE = 0.8
 
 def with_filled_cache(plan: Plan, skipped: SkippedSamples, speed: Speed) -> HostDatasets:
     """Reads the cache that the recipe asks for. One on a disk is filled only if it isn't yet."""
-    host = HostDatasets(replace(plan, cache=_filled(Filling(plan, skipped, speed), speed)), skipped)
+    cache = _filled(Filling(plan, skipped, speed), speed)
+    host = HostDatasets(replace(plan, cache=cache), skipped)
     if plan.recipe.cache != "device":
         return host
     if host.needs_pixels:
@@ -36,7 +37,7 @@ def with_filled_cache(plan: Plan, skipped: SkippedSamples, speed: Speed) -> Host
         )
         return host
     try:
-        moved = move_to_device(host, host.schema.pictures, speed)
+        moved = move_to_device(host, cache.schema.pictures, speed)
     except tf.errors.OpError as error:  # a copy with no room is an internal error
         warn(f'cache("device") stays in memory, because its upload failed: {gist(error)}.')
         return host

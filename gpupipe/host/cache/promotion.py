@@ -97,7 +97,7 @@ class Promotion:
             return host
         read = host.batch_spec
         read = read if wants.names is None else entries_for(wants.names, host.augmentation, read)
-        pictures = {name for name in host.schema.pictures if name in read}
+        pictures = {name for name in kept.schema.pictures if name in read}
         size = kept.count * bytes_of({name: host.schema[name].spec for name in pictures})
         if self._cache is None and self._has_room(size, kept.used, speed, wants, watch):
             self._move(host, pictures, size, speed)

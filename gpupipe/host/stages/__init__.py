@@ -206,7 +206,9 @@ def _cut_patches(plan: Plan) -> patches.CutPatches:
 
 
 def _annotate(plan: Plan) -> Annotate:
-    columns = Columns(plan.source.fields, plan.recipe.vectors, plan.labels, plan.source.objects)
+    source, decode = plan.source, plan.recipe.decode
+    framing = probe.per_pixel_columns(plan), decode is None or decode.fit == "stretch"
+    columns = Columns(source.fields, plan.recipe.vectors, plan.labels, source.objects, *framing)
     return Annotate(columns, plan.augmentation.rules)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping as Entries
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,6 +29,8 @@ class Columns:
     vectors: Entries[str, tuple[str, ...]]
     labels: Labels | None
     objects: Objects | None
+    per_pixel: Sequence[str]  # the fields that have a value for each pixel of their files
+    is_stretched: bool  # whether the whole image fills the frame
 
     def output(self, schema: Schema) -> Schema:
         specs = {
@@ -42,7 +45,8 @@ class Columns:
         if (objects := self.objects) is not None:
             for name, (values, _) in _tables(objects).items():
                 specs[name] = tf.TensorSpec([_room(objects), *values.shape[1:]], values.dtype)
-        return schema.receiving(specs)
+        schema = schema.receiving(specs).changing(list(self.per_pixel), role="stray")
+        return schema.after_decoding([*map(as_field, self.fields)], self.is_stretched)
 
     def added_to(self, sample: Sample) -> Sample:
         index = sample["index"]
