@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -49,7 +50,7 @@ def payload_schema(plan: Plan, is_decoded_whole: bool = False) -> Schema:
         if frames := [frame for frame, _ in seen if frame]:
             frame, size = max(frames, key=math.prod), max(size for _, size in seen)
             schema = replace(
-                schema.without(*arrays).receiving(arrays, frames[0]),
+                schema.without(*arrays).receiving(arrays, statistics.mode(frames)),
                 usual_frame=frame,
                 usual_file=size,
             )
