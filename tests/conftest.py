@@ -1,6 +1,8 @@
+import collections
 import fnmatch
 import gc
 import importlib.util
+import itertools
 import os
 from pathlib import Path
 
@@ -25,99 +27,100 @@ providers._get_local_constants = lambda: providers._local_constants
 
 REAL_DATA = Path(__file__).parents[2] / "shared" / "data"
 
-_PLAIN_PAGES = ("caching", "detection", "everyday", "images", "scans", "shards", "tuning")
-
-# Markers for whole groups of tests, as globs of their ids below tests/. A test that matches none,
-# and has no marker of its own, runs in `make quick` and on both lanes.
-GROUPS = {
-    "slow": [
-        "training/*",
-        "combinations/*",
-        "compat/test_tfa_image.py*",
-        "cli/test_commands.py*",
-        "cli/test_process.py*",
-        "decoding/test_decode.py::test_a_random_crop*",
-        "decoding/test_decode.py::test_pngsuite*",
-        "decoding/test_decode.py::test_sixteen_bits*",
-        "decoding/test_plain_jpeg.py::test_it_gives_the_full*",
-        "decoding/test_annotations.py*",
-        "device/test_gpu_kernels.py*",
-        "device/test_annotations.py*",
-        "device/test_engines.py::test_the_engines_agree*",
-        "docs/*::test_examples_run*",
-        "host/test_service.py*",
-        "host/test_bad_data.py*",
-        "host/test_blocks.py*",
-        "host/test_auto_cache.py*",
-        "host/test_cached_crops.py*",
-        "host/test_changed_shards.py::test_a_live_loader*",
-        "host/test_echo.py::test_each_sample_comes*",
-        "host/test_cache.py::test_files_are_decoded_once*",
-        "host/test_cache.py::test_a_file_that_was_away*",
-        "host/test_cache.py::test_a_damaged_store*",
-        "plan/test_state.py::test_every_position_resumes*",
-        "plan/test_state.py::test_a_change_is_refused*",
-        "plan/test_state.py::test_speed_settings_may_change*",
-        "sources/shards/*::test_streams_interleave*",
-        "tools/test_check.py::test_it_finds_exactly*",
-        "tools/test_doctor.py::test_a_trial_sees*",
-        "transforms/test_policies.py*",
-        "tuning/test_autotune.py*",
-        "tuning/test_consumers.py*",
-        "test_exported.py*",
-        "test_notebooks.py::test_it_runs*",
-        "*::test_engines_agree*",
-        "*::*compiled*",
-        "*::*xla*",
-        "*::*new_process*",
-        "*::*_real_*",
-        "*::test_damage_is_never_silent*",
-        "*::test_every_way_of_installing*",
-    ],
-    "one_lane": [
-        "base/test_machine.py*",
-        "docs/*::test_links*",
-        "installs/test_architectures.py*",
-        "sources/detection/*",
-        "sources/files/test_csv.py*",
-        "sources/test_selection.py*",
-        "tools/test_sample.py*",
-        "tuning/test_measure.py*",
-        "tuning/test_search.py*",
-        "test_notebooks.py*",
-        # These run TensorFlow, but only ops that other tests run on both lanes.
-        "cli/test_commands.py*",
-        "cli/test_process.py*",
-        "decoding/test_labels_of_files.py*",
-        "decoding/test_shorter.py*",
-        "decoding/test_annotations.py::test_boxes_and_keypoints*",
-        *(f"docs/*::test_examples_run?{page}.md?" for page in _PLAIN_PAGES),
-        "host/test_auto_cache.py::test_the_batches_are_the_same*dataset*",
-        "host/test_bad_data.py::test_the_error_names_the_file_whichever*",
-        "host/test_blocks.py::test_every_end*",
-        "host/test_cache.py*",
-        "host/test_cached_crops.py*",
-        "host/test_pairs_and_bands.py*",
-        "host/test_patches.py::test_patches_of_mixed_sizes*",
-        "host/test_patches.py::test_turned_jpegs*",
-        "plan/test_state.py::test_a_change_is_refused*",
-        "plan/test_state.py::test_every_position_resumes*",
-        "plan/test_state.py::test_speed_settings_may_change*",
-        "show/*",
-        "test_package.py*",
-        "tools/test_check.py*",
-        "training/test_learning.py*",
-        "tuning/test_autotune.py*",
-    ],
+# Left out of `make quick`, as globs of their ids below tests/.
+SLOW = [
+    "training/*",
+    "combinations/*",
+    "compat/test_tfa_image.py*",
+    "cli/test_commands.py*",
+    "cli/test_process.py*",
+    "decoding/test_decode.py::test_a_random_crop*",
+    "decoding/test_decode.py::test_pngsuite*",
+    "decoding/test_decode.py::test_sixteen_bits*",
+    "decoding/test_plain_jpeg.py::test_it_gives_the_full*",
+    "decoding/test_annotations.py*",
+    "device/test_gpu_kernels.py*",
+    "device/test_annotations.py*",
+    "device/test_engines.py::test_the_engines_agree*",
+    "docs/*::test_examples_run*",
+    "host/test_service.py*",
+    "host/test_bad_data.py*",
+    "host/test_blocks.py*",
+    "host/test_auto_cache.py*",
+    "host/test_cached_crops.py*",
+    "host/test_changed_shards.py::test_a_live_loader*",
+    "host/test_echo.py::test_each_sample_comes*",
+    "host/test_cache.py::test_files_are_decoded_once*",
+    "host/test_cache.py::test_a_file_that_was_away*",
+    "host/test_cache.py::test_a_damaged_store*",
+    "plan/test_state.py::test_every_position_resumes*",
+    "plan/test_state.py::test_a_change_is_refused*",
+    "plan/test_state.py::test_speed_settings_may_change*",
+    "sources/shards/*::test_streams_interleave*",
+    "tools/test_check.py::test_it_finds_exactly*",
+    "tools/test_doctor.py::test_a_trial_sees*",
+    "transforms/test_policies.py*",
+    "tuning/test_autotune.py*",
+    "tuning/test_consumers.py*",
+    "test_exported.py*",
+    "test_notebooks.py::test_it_runs*",
+    "*::test_engines_agree*",
+    "*::*compiled*",
+    "*::*xla*",
+    "*::*new_process*",
+    "*::*_real_*",
+    "*::test_damage_is_never_silent*",
+    "*::test_every_way_of_installing*",
+]
+# What can differ on the K80 lane: Keras 2, the older kernels, XLA and tf.data, and placement. The
+# number says that every nth case of a test runs there. The first glob that matches counts, and a
+# test that matches none runs on the current lane alone, unless it is marked `k80`.
+ON_BOTH_LANES = {
+    "base/*": 1,
+    "combinations/*": 12,
+    "compat/*": 1,
+    "decoding/test_decode.py*": 3,
+    "decoding/test_fallback.py*": 1,
+    "decoding/test_jpeg.py*": 1,
+    "decoding/test_plain_jpeg.py*": 3,
+    "decoding/test_tiff.py*": 1,
+    "device/*": 2,
+    **{f"docs/*::test_examples_run?{page}.md?": 1 for page in ("custom-loops", "migration")},
+    "gpu/*": 1,
+    "host/test_bad_data.py::test_skipping*": 1,
+    "host/test_blocks.py::test_batches_draws*": 4,
+    "host/test_positions.py::*dataset*": 1,
+    "host/test_service.py::test_files_come*": 2,
+    "host/test_whole_images.py::test_a_disk_holds*": 1,
+    "installs/*": 1,
+    "plan/test_identity.py*": 1,
+    "sources/shards/*": 1,
+    "sources/test_dataset.py*": 1,
+    "test_loader.py*": 1,
+    "tools/test_doctor.py*": 1,
+    "training/test_learning.py*": 0,
+    "training/test_distribute.py*": 7,
+    "training/test_step_calls.py*": 7,
+    "training/*": 3,
+    "transforms/*": 1,
+    "tuning/test_consumers.py*": 1,
 }
+
+
+def matches(item, glob):
+    return fnmatch.fnmatchcase(item.nodeid, f"tests/{glob}")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by marker
 def pytest_collection_modifyitems(items):
+    cases = collections.defaultdict(itertools.count)
     for item in items:
-        for marker, patterns in GROUPS.items():
-            if any(fnmatch.fnmatchcase(item.nodeid, f"tests/{each}") for each in patterns):
-                item.add_marker(marker)
+        if any(matches(item, glob) for glob in SLOW):
+            item.add_marker("slow")
+        nth = next((n for glob, n in ON_BOTH_LANES.items() if matches(item, glob)), 0)
+        is_chosen = nth and next(cases[item.nodeid.partition("[")[0]]) % nth == 0
+        if not (is_chosen or item.get_closest_marker("k80")):
+            item.add_marker("one_lane")
 
 
 def pytest_runtest_setup(item):
