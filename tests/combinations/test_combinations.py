@@ -67,7 +67,8 @@ def check_epoch(recipe, shards):
 def check_resuming(recipe, loader, fresh, second_epoch):
     """A new loader goes on from the second epoch's first batch, with nothing kept yet."""
     if recipe.consumer == "input_fn":
-        rest, taken = consumers.by_input_fn(fresh, step=len(loader) + 1)(), 2
+        steps = min(len(loader) - 1, 1)  # after an epoch's last step comes the next epoch
+        rest, taken = consumers.by_input_fn(fresh, step=len(loader) + steps)(), 2 * steps
     else:
         loader.restore(fresh.state() | {"epoch": 1})
         next(iter(loader))
