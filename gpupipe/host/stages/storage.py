@@ -64,6 +64,9 @@ class Expand(SampleStage):
 
     name = "expand"
 
+    def threads(self, run: Run) -> tf.Tensor:
+        return run.decoding_calls  # the decoder's long queue is faster here too, and steadier
+
     def output(self, schema: Schema) -> Schema:
         return schema.changing(schema.pictures, storage="raw")
 
