@@ -18,7 +18,7 @@ FORMAT_EXTRAS = ("coco", "dicom", "dicom-codecs", "nvml", "tiff")
 # The tests that lean most on the dependencies other than TensorFlow.
 TESTS_OF_BOUNDS = (
     *("decoding", "show", "sources/detection", "base/test_machine.py"),
-    *("cli/test_app.py", "cli/test_targets.py", "sources/shards/test_tfrecord.py"),
+    *("cli/test_app.py", "cli/test_inputs.py", "sources/shards/test_tfrecord.py"),
 )
 
 
