@@ -73,7 +73,8 @@ def pairs_in(recipe):
 
 def covering_recipes():
     """Few recipes that hold every pair. A refused one stands only for pairs that can't be built."""
-    pool = random_recipes(0, 4000)
+    # Of equally useful recipes the first is taken, so those that build fewer loaders come first.
+    pool = sorted(random_recipes(0, 4000), key=lambda r: (r.shards + r.resumes, r.views))
     built, refused = ([r for r in pool if bool(refusal(r)) == which] for which in (False, True))
     chosen = []
     for recipes in (built, refused):
