@@ -57,7 +57,7 @@ class Augmentation:
         min_box_visibility: float = AnnotationRules.min_box_visibility,
         keypoint_pairs: Iterable[Sequence[int]] = (),
     ) -> Augmentation:
-        """A stage from the arguments of `augment` and `Augmenter`."""
+        """From the arguments of `augment` and `Augmenter`."""
         return cls(
             base.check_transforms("augment", transforms),
             Fill(

@@ -10,7 +10,7 @@ import tensorflow as tf
 from gpupipe.base import graphs
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
-from gpupipe.sources.reading import DatasetStream
+from gpupipe.sources.dataset import DatasetSource
 from gpupipe.sources.table import require_finite
 
 
@@ -32,8 +32,8 @@ def checked(plan: Plan) -> Plan:
             f"options(service=...) can't be used here: {why}. Leave it out, or keep the data "
             "as JPEG or PNG files or TFRecords."
         )
-    if isinstance(stream := source.reader(in_sequence=False), DatasetStream):
-        _check_dataset(recipe, stream.dataset)
+    if isinstance(source, DatasetSource):
+        _check_dataset(recipe, source.samples)
     if plan.labels is None and recipe.label_mode is not None:
         raise ValueError(f"labels({recipe.label_mode!r}) was asked for, but the source has none.")
     if plan.labels is not None and plan.labels.mode == "float" and recipe.augmentation.mixes():
@@ -54,10 +54,10 @@ def checked(plan: Plan) -> Plan:
 
 def with_its_own_shuffle(recipe: Recipe) -> Recipe:
     """A cache would freeze the order of a dataset that shuffles itself, so it shuffles instead."""
-    stream = recipe.source.reader(in_sequence=False)
-    if recipe.shuffle or not (recipe.caches_at_build and isinstance(stream, DatasetStream)):
+    source = recipe.source
+    if recipe.shuffle or not (isinstance(source, DatasetSource) and recipe.caches_at_build):
         return recipe
-    return replace(recipe, shuffle="exact") if graphs.chance_in(stream.dataset).order else recipe
+    return replace(recipe, shuffle="exact") if graphs.chance_in(source.samples).order else recipe
 
 
 def _check_cache(recipe: Recipe) -> None:
