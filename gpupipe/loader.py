@@ -53,10 +53,15 @@ class Loader(tf.train.experimental.PythonState, metaclass=_NamesTheWay):
         return self._cursor.batches()
 
     def __repr__(self) -> str:
-        return f"<Loader of batches of {self._cursor.built.recipe.batch_size}: {_WAYS}>"
+        recipe = self._cursor.built.recipe
+        return f"<Loader of batches of {recipe.asked_batch_size or recipe.batch_size}: {_WAYS}>"
 
     def dataset(
-        self, x: Any = "image", y: Any = "label", sample_weight: str | None = None
+        self,
+        x: Any = "image",
+        y: Any = "label",
+        sample_weight: str | None = None,
+        initial_epoch: int | None = None,
     ) -> tf.data.Dataset:
         """Augmented `(x, y)` without padding, for `model.fit`. Each pass is the next epoch.
 
@@ -67,8 +72,14 @@ class Loader(tf.train.experimental.PythonState, metaclass=_NamesTheWay):
             x: The entry of a batch that the model takes, or a list or dict of entries.
             y: The same for the targets, such as `"mask"`. With None, the elements are just `x`.
             sample_weight: The entry that weighs each sample, which comes third.
+            initial_epoch: The epoch that the first pass is. By default, the loader's next.
+
+        Example:
+            model.fit(loader.dataset(initial_epoch=5), initial_epoch=5, epochs=10)
         """
-        return augmented_dataset(self._cursor, x, y, sample_weight)
+        if initial_epoch is not None:
+            initial_epoch = arguments.whole_number("initial_epoch", initial_epoch, 0)
+        return augmented_dataset(self._cursor, x, y, sample_weight, initial_epoch)
 
     def epoch(self, n: int) -> Iterator[Batch]:
         """The batches of epoch `n` (from 0), the same every time. The position doesn't move."""

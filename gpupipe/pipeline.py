@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
 import numpy as np
 
-from gpupipe.base import arguments, lanes
+from gpupipe.base import arguments, lanes, limits
 from gpupipe.base.arguments import SizeLike
 from gpupipe.base.schema import Schema
 from gpupipe.decoding.decoder import scale_of_target
-from gpupipe.decoding.options import MAX_PIXELS, DecodeOptions
+from gpupipe.decoding.options import DecodeOptions
 from gpupipe.decoding.patches import Patch
 from gpupipe.device.augmentation import Augmentation
 from gpupipe.errors import DataError
@@ -22,12 +22,12 @@ from gpupipe.host.built import build
 from gpupipe.host.cursor import Cursor
 from gpupipe.host.stats import Stats, pixel_stats
 from gpupipe.loader import Loader, cursor_of
-from gpupipe.plan import settings
+from gpupipe.plan import contents, settings
 from gpupipe.plan.recipe import Recipe, Selection
 from gpupipe.sources import table
-from gpupipe.sources.bands import channels_for
-from gpupipe.sources.selection import Group, filter_rows, fold_rows, split_rows, take_rows
+from gpupipe.sources.selection import filter_rows, take_rows
 from gpupipe.sources.source import LabelMode, Labels
+from gpupipe.sources.splitting import Group, fold_rows, split_rows
 from gpupipe.transforms.base import Transform
 from gpupipe.transforms.crops import RandomResizedCrop
 
@@ -120,20 +120,26 @@ class Pipeline:
         return self._select("filter", lambda labels, rows: filter_rows(source, labels, rows, fn))
 
     def split(
-        self, fraction: float, seed: int = 0, group: Group = None, stable: bool = False
+        self, fraction: float, seed: int = 0, group: Group = None, stable: bool | None = None
     ) -> tuple[Pipeline, Pipeline]:
         """Two disjoint pipelines with the same mix of labels, the same on every run and machine.
+
+        Each class is ranked by a hash of the files' names, so samples keep their sides when files
+        are added, all but about one for each. The rows of one file stay together.
 
         Args:
             fraction: The first one's share of the samples, between 0 and 1.
             seed: Chooses another split. The seed of `build` has no effect on it.
-            group: What keeps samples on one side: a field, such as a patient's id, or `"path"`,
-                or a function of the dict that `filter` gets.
-            stable: Choose by a hash of each file's name, or of its group, so that a sample keeps
-                its side when files are added. The shares are then only right on average.
+            group: What keeps samples on one side: a field, such as a patient's id, or a function
+                of the dict that `filter` gets.
+            stable: True goes by the hash alone, so that no sample ever moves, and the shares are
+                right only on average. False deals by position, and so anew when a file is added.
+
+        Example:
+            train, val = gp.from_csv("scans.csv").split(0.8, group="patient")
         """
         source = self._require_table("split")
-        stable = arguments.one_of("stable", stable, (False, True))
+        stable = arguments.one_of("stable", stable, (None, False, True))
         sides = _once(
             functools.partial(
                 split_rows, source, fraction=fraction, seed=seed, group=group, stable=stable
@@ -141,13 +147,21 @@ class Pipeline:
         )
         return self._select("split", sides(0)), self._select("split", sides(1))
 
-    def folds(self, k: int, seed: int = 0, group: Group = None) -> list[tuple[Pipeline, Pipeline]]:
+    def folds(
+        self, k: int, seed: int = 0, group: Group = None, stable: bool | None = None
+    ) -> list[tuple[Pipeline, Pipeline]]:
         """`k` pairs `(train, validation)` with the same mix of labels, for cross-validation.
 
-        Each sample is in exactly one validation part. `seed` and `group` are as in `split`.
+        Each sample is in exactly one validation part. The other arguments are as in `split`.
+
+        Example:
+            train, val = gp.from_folder("photos").folds(5)[0]
         """
         source, k = self._require_table("folds"), arguments.whole_number("folds's k", k, 2)
-        parts = _once(functools.partial(fold_rows, source, count=k, seed=seed, group=group))
+        stable = arguments.one_of("stable", stable, (None, False, True))
+        parts = _once(
+            functools.partial(fold_rows, source, count=k, seed=seed, group=group, stable=stable)
+        )
 
         def rest(part: Selection) -> Selection:
             return lambda labels, rows: rows[~np.isin(rows, part(labels, rows))]
@@ -234,7 +248,9 @@ class Pipeline:
                 A number of samples or `"auto"` reads in sequence through a buffer of encoded bytes.
         """
         if buffer is not None and buffer != "auto":
-            buffer = arguments.whole_number('shuffle\'s buffer, unless None or "auto",', buffer)
+            buffer = arguments.whole_number(
+                'shuffle\'s buffer, unless None or "auto",', buffer, 1, limits.BUFFER
+            )
         return self._after("shuffle", shuffle="exact" if buffer is None else buffer)
 
     def balance(self) -> Pipeline:
@@ -263,14 +279,14 @@ class Pipeline:
         self,
         size: SizeLike,
         channels: int | None = None,
-        dtype: str = "uint8",
+        dtype: str | None = None,
         fit: Literal["stretch", "crop", "pad"] | RandomResizedCrop | Patch = "stretch",
         antialias: bool = False,
         max_value: float | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         *,
-        max_pixels: int = MAX_PIXELS,
-        mask_values: Mapping[int, int] | None = None,
+        max_pixels: int = limits.PIXELS,
+        mask_values: Mapping[Any, int] | None = None,
         annotated: Literal["stored", "upright"] | None = None,
         target_scale: int = 1,
         shorter: int | None = None,
@@ -280,30 +296,38 @@ class Pipeline:
 
         Args:
             size: `n` or `(height, width)`, in pixels.
-            channels: 1 (grey), 3 (RGB; alpha is dropped), 4 (RGBA) or any number of bands. By
-                default 3, or where each band is a file, their number.
-            dtype: `"uint8"` or `"uint16"`: what crosses to the device.
+            channels: 1 (grey), 3 (RGB), 4 (RGBA) or any number of bands. By default the data's
+                own bands, and 3 for grey and colour pictures.
+            dtype: `"uint8"` or `"uint16"`: what a `map` gets, and what crosses to the device. By
+                default `"uint16"` if the data is deeper than 8 bits.
             fit: `"stretch"`, `"crop"` (the middle), `"pad"` (with black), or a
                 `RandomResizedCrop` or a `Patch`, which are cut inside the JPEG decoder.
             antialias: Filter every reduction as Pillow does. Slower; neither way skips pixels.
             max_value: The stored value that counts as white, such as 4095 for 12-bit scans.
             on_error: `"raise"` a `DataError` for a bad sample, or `"skip"` and count it.
-            max_pixels: Larger images are refused by their header.
-            mask_values: From a mask's stored values to class numbers, such as `{0: 0, 255: 1}`.
+            max_pixels: Larger images are refused by their header. Every 4 bands count once.
+            mask_values: From a mask's stored values to class numbers, such as `{0: 0, 255: 1}`,
+                or from its colours, such as `{(0, 0, 0): 0, (128, 0, 0): 1}`.
             annotated: Whether masks, boxes and keypoints refer to the pixels as `"stored"`, or to
-                the image turned `"upright"` by its EXIF orientation. By default, upright for YOLO,
-                what the stated size tells for COCO and VOC, and else stored.
+                the image turned `"upright"` by its EXIF orientation. By default the data
+                decides, and a turned image is a bad sample if nothing in it tells.
             target_scale: How many times as large as the image a `target` becomes. An array
                 keeps the multiple that it has.
             shorter: With `fit="crop"`: resize the shorter side to this, and then cut the middle, as
                 torchvision does. Add `antialias=True` to match it.
             interpolation: `"bilinear"` or `"bicubic"`.
+
+        Example:
+            photos = gp.from_folder("photos").decode(224, fit=gp.RandomResizedCrop())
         """
+        source, most = self._recipe.source, arguments.whole_number("max_pixels", max_pixels)
+        unasked = (name for name, v in {"channels": channels, "dtype": dtype}.items() if v is None)
         decode = DecodeOptions.checked(
             size=size,
-            channels=channels_for(self._recipe.source, channels),
+            channels=contents.own_channels(source, channels, most),
             target_scale=target_scale,
-            dtype=dtype,
+            dtype=contents.own_dtype(source, most) if dtype is None else dtype,
+            unasked=tuple(unasked),
             fit=fit,
             antialias=antialias,
             max_value=max_value,
@@ -366,7 +390,7 @@ class Pipeline:
 
         An epoch is `n` times as long. It is for data that no cache holds.
         """
-        return self._after("echo", echo=arguments.whole_number("echo's n", n))
+        return self._after("echo", echo=arguments.whole_number("echo's n", n, 1, limits.ECHO))
 
     def batch(self, size: int, remainder: Literal["keep", "drop", "pad"] = "keep") -> Pipeline:
         """Group `size` samples.
@@ -378,7 +402,7 @@ class Pipeline:
         """
         return self._after(
             "batch",
-            batch_size=arguments.whole_number("The batch size", size),
+            batch_size=arguments.whole_number("The batch size", size, 1, limits.BATCH),
             remainder=arguments.one_of("remainder", remainder, ("keep", "drop", "pad")),
         )
 
@@ -407,7 +431,8 @@ class Pipeline:
                 along the batch, so `tf.split(batch["image"], views)` parts them.
             min_box_visibility: A box with less than this share in view becomes padding. By
                 default 0.1.
-            keypoint_pairs: The `(left, right)` keypoints that swap under a mirror.
+            keypoint_pairs: The `(left, right)` keypoints that swap under a mirror. `[]` says
+                that there are none, where a source's annotations don't tell.
         """
         given: dict[str, Any] = {
             "fill": fill,

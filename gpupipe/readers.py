@@ -217,7 +217,8 @@ def from_coco(
         annotations: The JSON file.
         images: The folder that its file names are relative to.
         classes: The category names, in the order of their numbers in `box_labels`.
-        crowd: Whether to keep crowd boxes. By default they are left out with a warning.
+        crowd: Whether to keep crowd boxes. By default they get no box, but have their class in a
+            semantic mask.
         masks: Draw the polygons and run lengths as a `mask`. It holds 0 for background, else 1 +
             the class (`"semantic"`) or 1 + the row in `boxes` (`"instance"`).
     """
@@ -228,7 +229,7 @@ def from_coco(
 def from_voc(
     root: Path,
     *,
-    split: str | None = None,
+    split: str | Sequence[str] | None = None,
     classes: Iterable[str] | None = None,
     difficult: bool | None = None,
     masks: Literal["semantic", "instance"] | None = None,
@@ -237,7 +238,8 @@ def from_voc(
 
     Args:
         root: The folder that holds `Annotations` and `JPEGImages`.
-        split: The name of a list in `ImageSets`, such as `"train"`. By default, all images.
+        split: The name of a list in `ImageSets`, such as `"train"`; several; or `"all"`. Data
+            that has several splits needs it.
         classes: The class names, in the order of their numbers in `box_labels`.
         difficult: False leaves out the boxes that are marked difficult.
         masks: `"semantic"` reads `SegmentationClass` with its own values. `"instance"` reads
@@ -250,7 +252,7 @@ def from_voc(
 def from_yolo(
     root: Path,
     *,
-    split: str | None = None,
+    split: str | Sequence[str] | None = None,
     classes: Iterable[str] | None = None,
     masks: Literal["semantic", "instance"] | None = None,
 ) -> Pipeline:
@@ -258,7 +260,7 @@ def from_yolo(
 
     Args:
         root: The data set's folder, or its YAML file.
-        split: Such as `"train"` or `"val"`. By default, all images.
+        split: Such as `"train"`; several; or `"all"`. Data that has several splits needs it.
         classes: Names for the class numbers, where the data set has none.
         masks: Draw the outlines as a `mask`, as `from_coco` does.
     """

@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from gpupipe.base.limits import SIDE
+
 T = TypeVar("T")
 
 Size = tuple[int, int]  # height, width
@@ -14,11 +16,13 @@ SizeLike = int | Sequence[int]
 Range = float | tuple[float, float]
 
 
-def whole_number(name: str, value: Any, least: float = 1) -> int:
+def whole_number(name: str, value: Any, least: float = 1, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, but got {value!r}.")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, but got {value}.")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most:,}, but got {value:,}.")
     return int(value)
 
 
@@ -69,7 +73,7 @@ def size_of(name: str, value: Any) -> Size:
         value = (value, value)
     if len(value) != 2:
         raise ValueError(f"{name} must be n or (height, width), but got {value!r}.")
-    return whole_number(name, value[0]), whole_number(name, value[1])
+    return whole_number(name, value[0], 1, SIDE), whole_number(name, value[1], 1, SIDE)
 
 
 def one_of(name: str, value: T, choices: Sequence[Any]) -> T:

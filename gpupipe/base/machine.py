@@ -21,7 +21,7 @@ _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 def cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    counts = [allowed or 1]
+    counts = [allowed or 1, *filter(None, [_slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE")])]
     for group in _groups("cpu"):
         quota = _numbers(group / "cpu.max") or [
             *_numbers(group / "cpu.cfs_quota_us"),
@@ -67,13 +67,24 @@ def parse_bytes(name: str, value: Any) -> int:
 def _memory_limits() -> Iterator[tuple[int, int]]:
     """Each enclosing group's limit, and how much of it can't be reclaimed."""
     for group in _groups("memory"):
-        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        # Beyond memory.high nothing is killed, but the job all but stops.
+        names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+        limit = sorted(number for name in names for number in _numbers(group / name))
         used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
         if limit:
             stat = _text(group / "memory.stat")
             whole = "total_" * ("total_inactive_file" in stat)  # version 1's, with child groups
             files = re.findall(rf"^{whole}(?:in)?active_file (\d+)", stat, re.MULTILINE)
             yield limit[0], sum(used) - sum(map(int, files))
+    # A cluster may enforce this by watching the job, with no control group.
+    if megabytes := _slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * _slurm("CPUS_ON_NODE"):
+        yield megabytes << 20, psutil.Process().memory_info().rss
+
+
+def _slurm(name: str) -> int:
+    """What the job was given, or 0."""
+    given = os.environ.get(f"SLURM_{name}", "")
+    return int(given) if given.isdecimal() else 0
 
 
 def _groups(controller: str) -> Iterator[Path]:
@@ -82,7 +93,9 @@ def _groups(controller: str) -> Iterator[Path]:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
-            yield from (_CGROUPS / controllers / part for part in (own, *own.parents))
+            # The kernel may say cpuacct,cpu where the folder is cpu,cpuacct, and cpu a link to it.
+            folder = controllers if os.path.isdir(_CGROUPS / controllers) else controller
+            yield from (_CGROUPS / folder / part for part in (own, *own.parents))
 
 
 def _text(path: Path) -> str:

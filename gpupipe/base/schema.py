@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -232,3 +232,13 @@ def _covers(shape: Shape, frame: Shape | None, is_target: bool) -> bool:
     if any(max(abs(rows - height / n), abs(columns - width / n)) < 1 for n in strides):
         return min(rows, columns) >= (5 if is_target else LEAST_SIDE)
     return rows * width == columns * height and min(rows, columns) >= _LEAST_SIDE_OF_ANY_MAP
+
+
+def looks_channels_first(shape: Sequence[int | None]) -> bool:
+    """Whether an image's first axis is more likely its channels than its height."""
+    if len(shape) != 3 or not all(shape):
+        return False
+    first, middle, last = (side or 0 for side in shape)
+    if first in (1, 3):
+        return min(middle, last) > 4
+    return first <= 16 and (first < middle == last >= 16 or min(middle, last) >= 8 * first)

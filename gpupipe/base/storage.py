@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import os
 import uuid
@@ -12,20 +13,31 @@ from typing import IO
 
 import platformdirs
 
+# What is made from users' data tells of it, and who else may read that data is unknown.
+PRIVATE = 0o600
+
 
 def cache_folder(kind: str) -> Path:
-    """The folder for one kind of stored file. It may not exist yet."""
-    root = os.environ.get("GPUPIPE_CACHE_DIR") or platformdirs.user_cache_dir("gpupipe")
-    return Path(root).expanduser() / kind
+    """The folder for one kind of stored file. It may not exist yet. Raises `OSError`."""
+    try:
+        root = os.environ.get("GPUPIPE_CACHE_DIR") or platformdirs.user_cache_dir("gpupipe")
+        return Path(root).expanduser() / kind
+    except RuntimeError as error:
+        raise OSError(errno.ENOENT, "there is no home folder. Set GPUPIPE_CACHE_DIR") from error
+
+
+def create(path: Path, mode: int) -> IO[bytes]:
+    """Open a new file that has at most these permissions from its first byte."""
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode))
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """Open a file that takes the place of `path` only once it is complete and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with open(partial, "wb") as file:
+        with create(partial, mode) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

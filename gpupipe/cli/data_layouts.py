@@ -64,7 +64,7 @@ def _file(path: str, layout: Layout) -> Pipeline:
         return _coco(path, layout)
     if extension in ("yaml", "yml"):
         layout.allow("YOLO data")
-        return readers.from_yolo(path)
+        return readers.from_yolo(path, split="all")
     if extension in ("csv", "tsv", "txt"):
         return _manifest(path, layout)
     raise ValueError(
@@ -137,11 +137,11 @@ def _annotated_folder(path: str, layout: Layout) -> Pipeline | None:
     xml = [file for file in beside if listing.extension(file) == "xml"]
     if xml and b"<annotation" in listing.read_bytes(xml[0], 4096).lower():
         layout.allow("Pascal VOC data")
-        return readers.from_voc(path)
+        return readers.from_voc(path, split="all")
     has_names = not {"data.yaml", "dataset.yaml", *NAME_LISTS}.isdisjoint(files)
     if (has_names or "labels" in inner) and _has_yolo_labels(path):
         layout.allow("YOLO data")
-        return readers.from_yolo(path)
+        return readers.from_yolo(path, split="all")
     documents = [file for file in beside if listing.extension(file) == "json"]
     coco = list(filter(_is_coco, documents)) if len(documents) <= 16 else []
     if len(coco) > 1:

@@ -6,7 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,12 @@ from gpupipe.base import bridge
 from gpupipe.decoding import resize
 from gpupipe.decoding.graph import graph_codecs, png
 from gpupipe.decoding.libraries import fallback
+from gpupipe.decoding.libraries.masks import Key, has_colours
 from gpupipe.decoding.libraries.tiff import is_tiff
 from gpupipe.decoding.options import DecodeOptions
 from gpupipe.decoding.resize import Cut
 from gpupipe.errors import DataError, warn
+from gpupipe.sources.bands import bands_among
 from gpupipe.sources.reading import Fetch, read_file
 from gpupipe.sources.source import Source
 
@@ -30,13 +32,20 @@ _NOT_ON_WORKER = "it is empty, or a worker of the tf.data service can't read it 
 _TEXT = tf.TensorSpec([], tf.string)
 
 
+@dataclass(frozen=True)
+class MaskFormat:
+    dtype: tf.DType
+    # The values that were drawn, where they are known. Colours are read as their places here.
+    listed: tuple[Key, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Codecs:
     """Each method gives its result and a problem, which is empty for a good file."""
 
     decode: DecodeOptions
     source: Source
-    mask_type: tf.DType
+    masks: MaskFormat
     has_python: bool  # False on the workers of a tf.data service
     # If so, a file on which TensorFlow's decoder fails goes to Python like the other formats, to
     # be decoded or explained there. Otherwise the decoder's error stops the dataset.
@@ -63,9 +72,9 @@ class Codecs:
         decoded = cut.orientation > 0
         return tf.cond(decoded, lambda: (cut, tf.constant("")), bridge.out_of_line(in_python))
 
-    def mask(self, data: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """`[height, width, 1]`."""
-        spec = tf.TensorSpec([None, None, 1], self.mask_type)
+    def mask(self, data: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """`[height, width, 1]`, and its own EXIF orientation."""
+        spec = tf.TensorSpec([None, None, 1], self.masks.dtype)
 
         def in_graph(data: tf.Tensor) -> tf.Tensor:
             # TensorFlow would look up a palette's colours, and stretch fewer than 8 bits.
@@ -73,13 +82,14 @@ class Codecs:
             plain = tf.equal(header.color_type, png.GREY) & tf.equal(
                 header.bits, 8 * spec.dtype.size
             )
+            plain &= ~png.has_chunk(data, "eXIf")
             return tf.cond(
                 plain & header.is_whole & (header.pixels <= self.decode.max_pixels),
                 lambda: tf.io.decode_png(data, 1, spec.dtype),
                 lambda: bridge.blank(spec),
             )
 
-        if spec.dtype not in (tf.uint8, tf.uint16):
+        if spec.dtype not in (tf.uint8, tf.uint16) or has_colours(self.masks.listed):
             mask = bridge.blank(spec)
         else:
             mask = (
@@ -87,12 +97,14 @@ class Codecs:
                 if self.catches_errors
                 else in_graph(data)
             )
-        mask, problem = tf.cond(
+        mask, orientation, problem = tf.cond(
             tf.size(mask) > 0,
-            lambda: [mask, tf.constant("")],
-            lambda: self._python(self._decode_mask, data, index, [spec]),
+            lambda: [mask, tf.constant(1), tf.constant("")],
+            lambda: self._python(
+                self._decode_mask, data, index, [spec, tf.TensorSpec([], tf.int32)]
+            ),
         )
-        return tf.ensure_shape(mask, spec.shape), problem
+        return tf.ensure_shape(mask, spec.shape), orientation, problem
 
     def _python(
         self,
@@ -115,6 +127,7 @@ class Codecs:
                 dtype=decode.dtype,
                 max_value=decode.max_value,
                 max_pixels=decode.max_pixels,
+                unasked=decode.unasked,
                 notify=functools.partial(self._notify, self.entry, index),
             )
         except (fallback.UnreadableImage, ImportError) as error:
@@ -123,16 +136,17 @@ class Codecs:
             return np.zeros((1, 1, decode.channels), decode.dtype), np.int32(1), reason
         return pixels, np.int32(orientation), b""
 
-    def _decode_mask(self, data: bytes, index: int) -> tuple[np.ndarray, bytes]:
-        dtype = self.mask_type
+    def _decode_mask(self, data: bytes, index: int) -> tuple[np.ndarray, np.int32, bytes]:
+        dtype = self.masks.dtype
         try:
             data = data or self._read_again("mask", index)
             mask = fallback.decode_mask(
                 data,
                 max_pixels=self.decode.max_pixels,
-                listed=[stored for stored, _ in self.decode.mask_values or ()],
+                listed=self.masks.listed,
                 notify=functools.partial(self._notify, "mask", index),
             )
+            orientation = fallback.frame_of(lambda _: data)[2]
             if mask.min() < dtype.min or mask.max() > dtype.max:
                 raise fallback.UnreadableImage(
                     f"it holds {mask.max()}, but the first mask is {dtype.name}; "
@@ -140,8 +154,8 @@ class Codecs:
                 )
         except (fallback.UnreadableImage, ImportError) as error:
             name = " ".join(filter(None, ["its mask", self.source.file("mask", int(index))]))
-            return np.zeros((1, 1, 1), dtype.as_numpy_dtype), _text(f"{name}: {error}")
-        return mask.astype(dtype.as_numpy_dtype)[..., None], b""
+            return np.zeros((1, 1, 1), dtype.as_numpy_dtype), np.int32(1), _text(f"{name}: {error}")
+        return mask.astype(dtype.as_numpy_dtype)[..., None], np.int32(orientation), b""
 
     def look_at(self, index: int, fetch: Fetch) -> None:
         """Give now the warnings that decoding this sample would give later."""
@@ -150,7 +164,9 @@ class Codecs:
             if entry == "mask" and data:
                 self._decode_mask(data, index)
             elif entry == "image" and is_tiff(data):
-                self._decode_image(data, index)
+                is_band = len(bands_among(self.source.payload)) > 1
+                own = replace(self.decode, channels=1) if is_band else self.decode
+                replace(self, decode=own)._decode_image(data, index)  # noqa: SLF001
 
     def _notify(self, entry: str, index: int, text: str) -> None:
         if (kind := re.sub(r"\d+", "", text)) not in self.said:

@@ -15,7 +15,9 @@ from gpupipe.decoding import resize
 from gpupipe.decoding.codecs import Codecs
 from gpupipe.decoding.graph import pixels
 from gpupipe.decoding.label_frame import LabelFrame, LabelFrames
+from gpupipe.decoding.libraries.masks import has_colours, packed
 from gpupipe.decoding.options import WHOLE, DecodeOptions
+from gpupipe.decoding.renumbering import renumber
 from gpupipe.decoding.resize import Cut
 from gpupipe.decoding.target import ONLY_ENLARGED, fit_target
 from gpupipe.sources.bands import bands_among
@@ -119,7 +121,14 @@ class Decoder:
                 "mask", tf.as_dtype(objects.masks.dtype), frame, pad=given.mask_fill
             )
         elif "mask" in given and given["mask"].storage == "file":
-            made["mask"] = Entry("mask", self._codecs.mask_type, frame, pad=given.mask_fill)
+            made["mask"] = Entry("mask", self._codecs.masks.dtype, frame, pad=given.mask_fill)
+        elif "mask" in given and has_colours(self._codecs.masks.listed):
+            if given["mask"].shape[2:] != (3,):
+                raise ValueError(
+                    "mask_values has colours, so the masks must be [height, width, 3], but they "
+                    f"are {list(given['mask'].shape)}."
+                )
+            made["mask"] = Entry("mask", self._codecs.masks.dtype, frame, pad=given.mask_fill)
         if self._target is not None:
             dtype, shape = tf.as_dtype(self._target.dtype), (None, None, self._target.channels)
             made["target"] = Entry("target", dtype, shape, becomes_unit=True)
@@ -139,16 +148,18 @@ class Decoder:
 
     def __call__(self, sample: Sample, mask_fill: int) -> Sample:
         """The decoded sample, with its `PROBLEM`."""
-        sample = dict(sample)
+        sample, turn = dict(sample), None
         tries = tf.unstack(sample.pop(TRIES)) if TRIES in sample else [None]
         if "mask" in sample and sample["mask"].dtype == tf.string:
-            mask, problem = self._codecs.mask(sample["mask"], sample["index"])
+            mask, turn, problem = self._codecs.mask(sample["mask"], sample["index"])
             sample |= {"mask": mask[..., 0], PROBLEM: _first(sample.get(PROBLEM), problem)}
-        views = [self._view(sample, view_tries, mask_fill) for view_tries in tries]
+        views = [self._view(sample, view_tries, mask_fill, turn) for view_tries in tries]
         own = ("image", "mask", PLACEMENT, *["target"] * self._decode.has_target)
         return join_views(views, views[0].keys() & own)
 
-    def _view(self, sample: Sample, tries: tf.Tensor | None, mask_fill: int) -> Sample:
+    def _view(
+        self, sample: Sample, tries: tf.Tensor | None, mask_fill: int, mask_turn: tf.Tensor | None
+    ) -> Sample:
         decode, objects = self._decode, self._codecs.source.objects
         bands = bands_among(sample) if sample["image"].dtype == tf.string else []
         if len(bands) > 1:
@@ -163,10 +174,11 @@ class Decoder:
             mask, fault = bridge.call(self._made_mask, inputs, specs)
             sample = sample | {"mask": mask, PROBLEM: _first(sample.get(PROBLEM), fault)}
         result = sample | {"image": resize.fit_image(decode, cut)}
-        result[PROBLEM] = _first(problem, sample.get(PROBLEM))
+        result[PROBLEM] = _first(problem, objects and frame.problem, sample.get(PROBLEM))
         if "mask" in sample:
-            result["mask"], problem = self._mask(sample["mask"], cut, frame, mask_fill)
-            result[PROBLEM] = _first(result[PROBLEM], problem)
+            own = frame if objects else self._picture_frame("mask", sample["mask"], mask_turn, cut)
+            result["mask"], problem = self._mask(sample["mask"], cut, own, mask_fill)
+            result[PROBLEM] = _first(result[PROBLEM], own.problem, problem)
         if decode.has_target:
             result["target"], problem = self._fit_target(sample, cut)
             result[PROBLEM] = _first(result[PROBLEM], problem)
@@ -192,6 +204,21 @@ class Decoder:
         """For coordinates in which the image measures `whole`."""
         tall, wide = tf.unstack(frame.own / whole)
         return resize.placement(self._decode, cut, frame.turn) * [wide, tall, 1.0]
+
+    def _picture_frame(
+        self, entry: str, planes: tf.Tensor, own_turn: tf.Tensor | None, cut: Cut
+    ) -> LabelFrame:
+        """A mask's or a target's. `own_turn` is the orientation of its file, if it has one."""
+        if self._codecs.source.payload["image"].dtype != tf.string:
+            return LabelFrame(tf.constant(1), cut.frame, cut.frame, tf.constant(""))
+        is_tagged = tf.constant(False) if own_turn is None else own_turn > 1
+        untagged = tf.where(is_tagged, 1, cut.orientation)
+        frame = self._frames.of_picture(entry, tf.shape(planes)[:2], cut.frame, untagged)
+        if own_turn is None:
+            return frame
+        is_crossed = tf.not_equal(own_turn > 4, cut.orientation > 4)
+        own = tf.where(is_tagged, tf.where(is_crossed, cut.frame[::-1], cut.frame), frame.own)
+        return LabelFrame(tf.where(is_tagged, own_turn, frame.turn), own, own, frame.problem)
 
     def _made_mask(
         self, index: int, size: np.ndarray, stored: np.ndarray
@@ -238,18 +265,20 @@ class Decoder:
         return cut, _first(*problems, differ)
 
     def _fit_target(self, sample: Sample, cut: Cut) -> tuple[tf.Tensor, tf.Tensor]:
-        if self._target is None:
-            return fit_target(self._decode, cut, sample["target"], tf.constant(1))
-        whole, problem = self._whole(sample, "target", self._target)
-        whole.pixels.set_shape([None, None, self._target.channels])
-        target, mismatch = fit_target(self._decode, cut, whole.pixels, whole.orientation)
-        return target, _first(problem, mismatch)
+        planes, turn, problem = sample["target"], None, None
+        if self._target is not None:
+            whole, problem = self._whole(sample, "target", self._target)
+            planes, turn = whole.pixels, whole.orientation
+            planes.set_shape([None, None, self._target.channels])
+        frame = self._picture_frame("target", planes, turn, cut)
+        target, mismatch = fit_target(self._decode, cut, planes, frame.turn)
+        return target, _first(problem, frame.problem, mismatch)
 
     def _cut_array(self, image: tf.Tensor, tries: tf.Tensor | None) -> tuple[Cut, tf.Tensor]:
         decode = self._decode
         image = image[..., None] if image.shape.rank == 2 else image
         cut = resize.cut_from(decode, image, tf.constant(1), tries)
-        converted = pixels.convert(decode, cut.pixels)
+        converted = pixels.convert(decode, cut.pixels, image.shape[2] == decode.channels)
         return cut._replace(pixels=converted), pixels.range_problem(decode, image)
 
     def _mask(
@@ -260,38 +289,25 @@ class Decoder:
         size = tf.shape(mask)[:2]
 
         def mismatch() -> tf.Tensor:
-            text = tf.strings.format(
-                "its mask is {} x {}, but the image is {} x {}",
-                [size[1], size[0], frame[1], frame[0]],
-            )
-            hint = ' as stored. If masks were drawn upright, use decode(annotated="upright")'
-            turned = labelled.turn > 4
-            return text + tf.where(turned, hint, "")
+            sides = [size[1], size[0], frame[1], frame[0]]
+            return tf.strings.format("its mask is {} x {}, but the image is {} x {}", sides)
 
         fits = tf.reduce_all(tf.equal(size, frame)) | tf.reduce_all(tf.equal(size, stated))
         problem = tf.cond(fits, lambda: tf.constant(""), mismatch)
         if decode.mask_values is not None:
-            mask, stray = _renumber(mask, decode.mask_values)
+            mask, stray = self._renumbered(mask)
             problem = _first(problem, stray)
         planes = resize.fit_mask(
             decode, cut, mask if mask.shape.rank == 3 else mask[..., None], fill, labelled.turn
         )
         return planes if mask.shape.rank == 3 else planes[..., 0], problem
 
-
-def _renumber(mask: tf.Tensor, pairs: Sequence[tuple[int, int]]) -> tuple[tf.Tensor, tf.Tensor]:
-    """The whole mask is checked, so that a stray value is found whichever crop is drawn."""
-    stored, wanted = np.array(pairs, np.int32).T
-    if wanted.max() > mask.dtype.max:
-        raise ValueError(f"mask_values gives {wanted.max()}, too much for {mask.dtype.name} masks.")
-    lookup = np.full(stored.max() + 3, -1, np.int32)  # with a slot below, and one above
-    lookup[stored + 1] = wanted
-    values = tf.cast(mask, tf.int32)
-    numbers = tf.gather(lookup, tf.clip_by_value(values + 1, 0, len(lookup) - 1))
-
-    def stray() -> tf.Tensor:
-        value = tf.boolean_mask(values, numbers < 0)[0]
-        return tf.strings.format("its mask holds {}, which mask_values doesn't list", value)
-
-    problem = tf.cond(tf.reduce_min(numbers) < 0, stray, lambda: tf.constant(""))
-    return tf.cast(numbers, mask.dtype), problem
+    def _renumbered(self, mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        keys, classes = zip(*self._decode.mask_values or (), strict=True)
+        if not has_colours(keys):
+            return renumber(mask, np.array(keys), np.array(classes), mask.dtype)
+        dtype = self._codecs.masks.dtype
+        if mask.shape.rank == 2:  # a file's colours were read as their places in the list
+            return renumber(mask, np.arange(len(keys)), np.array(classes), dtype)
+        colours = tf.reduce_sum(tf.cast(mask, tf.int32) * [1 << 16, 1 << 8, 1], 2)
+        return renumber(colours, packed(keys), np.array(classes), dtype, shown=mask)

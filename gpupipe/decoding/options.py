@@ -8,12 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from gpupipe.base import arguments
+from gpupipe.base import arguments, limits
 from gpupipe.base.arguments import Size
+from gpupipe.decoding.libraries.masks import Key, has_colours
 from gpupipe.decoding.patches import Patch
 from gpupipe.transforms.crops import RandomResizedCrop
 
-MAX_PIXELS = 500_000_000
 WHOLE = "whole"  # a private `fit`: the upright image at its own size
 
 
@@ -27,12 +27,14 @@ class DecodeOptions:
     max_value: float | None
     on_error: str
     max_pixels: int
-    mask_values: tuple[tuple[int, int], ...] | None
+    mask_values: tuple[tuple[Key, int], ...] | None
     annotated: str | None
     target_scale: int = 1
     has_target: bool = False  # a second image, which must get exactly the same window
     shorter: int | None = None
     interpolation: str = "bilinear"
+    # Which of "channels" and "dtype" came from the data. A file that holds more is then refused.
+    unasked: tuple[str, ...] = ()
 
     @classmethod
     def checked(cls, **given: Any) -> DecodeOptions:
@@ -47,25 +49,29 @@ class DecodeOptions:
             raise ValueError(
                 f"decode's size is {size}, but its crop's is {fit.size}. Leave the crop's out."
             )
+        channels = arguments.whole_number("channels", given["channels"], most=limits.BANDS)
+        scale = arguments.whole_number("target_scale", given["target_scale"])
+        limits.check_size("decode's size", (size[0] * scale, size[1] * scale), channels)
         white, values = given["max_value"], given["mask_values"]
         if values is not None and (not isinstance(values, Mapping) or not values):
             raise TypeError(f"mask_values must be a dict like {{0: 0, 255: 1}}, not {values!r}.")
         return cls(
             size,
-            arguments.whole_number("channels", given["channels"]),
+            channels,
             arguments.one_of("dtype", _type_name(given["dtype"]), ("uint8", "uint16")),
             fit,
             arguments.one_of("antialias", given["antialias"], (False, True)),
             None if white is None else arguments.number("max_value", white, 1e-30),
             arguments.one_of("on_error", given["on_error"], ("raise", "skip")),
             arguments.whole_number("max_pixels", given["max_pixels"]),
-            None if values is None else tuple(sorted(map(_mask_pair, values.items()))),
+            None if values is None else _mask_pairs(values),
             arguments.one_of("annotated", given["annotated"], (None, "stored", "upright")),
-            target_scale=arguments.whole_number("target_scale", given["target_scale"]),
+            target_scale=scale,
             shorter=_checked_shorter(given["shorter"], fit, size),
             interpolation=arguments.one_of(
                 "interpolation", given["interpolation"], ("bilinear", "bicubic")
             ),
+            unasked=given["unasked"],
         )
 
     @property
@@ -78,6 +84,10 @@ class DecodeOptions:
         return self.channels in (1, 3, 4)
 
     @property
+    def refuses_deep_files(self) -> bool:
+        return self.dtype == "uint8" and "dtype" in self.unasked
+
+    @property
     def crop(self) -> RandomResizedCrop | None:
         return self.fit if isinstance(self.fit, RandomResizedCrop) else None
 
@@ -87,7 +97,9 @@ def _checked_shorter(shorter: Any, fit: Any, size: Size) -> int | None:
         return None
     if fit != "crop":
         raise ValueError('shorter= resizes before the middle is cut, so it needs fit="crop".')
-    return arguments.whole_number(f"shorter, to leave room for {size},", shorter, max(size))
+    return arguments.whole_number(
+        f"shorter, to leave room for {size},", shorter, max(size), limits.SIDE
+    )
 
 
 def _type_name(dtype: Any) -> Any:
@@ -97,6 +109,16 @@ def _type_name(dtype: Any) -> Any:
         return dtype
 
 
-def _mask_pair(pair: tuple[Any, Any]) -> tuple[int, int]:
-    stored, wanted = (arguments.whole_number("mask_values", value, 0) for value in pair)
-    return stored, wanted
+def _mask_pairs(values: Mapping[Any, Any]) -> tuple[tuple[Key, int], ...]:
+    pairs = {_mask_key(k): arguments.whole_number("mask_values", v, 0) for k, v in values.items()}
+    if has_colours([*pairs]):  # a plain number is then a grey
+        pairs = {k if isinstance(k, tuple) else _mask_key((k,) * 3): v for k, v in pairs.items()}
+    return tuple(sorted(pairs.items()))
+
+
+def _mask_key(key: Any) -> Any:
+    if not isinstance(key, tuple):
+        return arguments.whole_number("A key of mask_values", key, -(2**31), 2**31 - 1)
+    if len(key) != 3:
+        raise ValueError(f"A colour in mask_values must be (red, green, blue), but got {key!r}.")
+    return tuple(arguments.whole_number("A colour in mask_values", part, 0, 255) for part in key)

@@ -23,12 +23,10 @@ def fit_target(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The same window of `target` as of the image, `target_scale` times as large; and a problem.
 
-    `orientation` is the target's own. Without one, it turns with its image as a mask would.
+    `orientation` is the one that brings the target upright.
     """
     scale, given = decode.target_scale, target if target.shape.rank == 3 else target[..., None]
     is_stored_alike = tf.equal(orientation, cut.orientation)
-    if decode.annotated != "upright":
-        is_stored_alike |= orientation < 2
     undo = tf.gather(_UNDOING, cut.orientation)
     turned = out_of_line(lambda: resize.upright(resize.upright(given, orientation), undo))
     planes = tf.cond(is_stored_alike, lambda: given, turned)

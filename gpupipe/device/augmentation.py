@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,11 +13,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gpupipe.base import arguments
+from gpupipe.base import arguments, limits
 from gpupipe.base.draws import Draws, fold
 from gpupipe.base.schema import COORDINATES, PICTURES, Schema, axes_of
 from gpupipe.device.annotations import ANNOTATIONS, AnnotationRules, move_coordinates
 from gpupipe.device.detection import objects
+from gpupipe.device.float_scale import on_either_scale
 from gpupipe.device.mapping import Mapping
 from gpupipe.device.rehearsal import pooled_draws
 from gpupipe.device.sampling import Backend
@@ -69,7 +71,7 @@ class Augmentation:
                 arguments.number("min_box_visibility", min_box_visibility, 0, 1),
                 _checked_pairs(keypoint_pairs),
             ),
-            arguments.whole_number("views", views),
+            arguments.whole_number("views", views, 1, limits.VIEWS),
         )
 
     def outline(self) -> list[Step]:
@@ -82,6 +84,14 @@ class Augmentation:
         steps = self.outline()
         moves = sum(group[0].moves for group in _passes(steps))
         return moves + (self.window_size is not None and not _takes_window(steps))
+
+    def mirrors(self, frame: arguments.Size) -> bool:
+        """Whether any of many samples comes out as a mirror image. It runs eagerly."""
+        steps = base.unfold(self.transforms, Draws(fold(0, tf.range(4096, dtype=tf.int64))))
+        moving = (step for step in steps if step.moves and not _is_mosaic(step))
+        return bool(
+            np.any(functools.reduce(Mapping.then, moving, Mapping(frame, frame)).handedness() < 0)
+        )
 
     def mixes(self) -> bool:
         """Whether samples are mixed, which makes their labels soft."""
@@ -128,7 +138,11 @@ class Augmentation:
         With several views the results lie one after another.
         """
         with tracing_for(gpu=not cpu):
-            return self._run_views(batch, Backend(fused, cpu))
+            run = functools.partial(self._run_views, backend=Backend(fused, cpu))
+            # A pipeline has looked at its floats already.
+            return (
+                run(batch) if "image" in self.given else on_either_scale(self.outline(), batch, run)
+            )
 
     def _run_views(self, batch: Batch, backend: Backend) -> Batch:
         schema = self.schema_of(batch)

@@ -17,9 +17,10 @@ from gpupipe.base.tracing import traced
 from gpupipe.device import placement
 from gpupipe.device.annotations import AnnotationRules
 from gpupipe.device.augmentation import Augmentation
-from gpupipe.device.clipping import warn_of_clipping
+from gpupipe.device.clipping import refuse_clipped_lambda
 from gpupipe.device.contract import as_tensor, check_batch, warn_of_aliasing
 from gpupipe.device.engines import ENGINES, Engine, choose_engine
+from gpupipe.device.float_scale import require_known_scale
 from gpupipe.device.recycling import recycles
 from gpupipe.device.store import DeviceStore
 from gpupipe.transforms.base import Batch, Transform
@@ -86,6 +87,7 @@ class Augmenter:
         self._engine: Engine | None = None
         self._inlined = False
         self._frames: set[arguments.Size] = set()
+        self._looks_at_floats = "image" not in augmentation.given
         self._draws = any(not step.is_fixed for step in augmentation.outline())
 
     @plain_shapes()
@@ -93,9 +95,9 @@ class Augmenter:
         """Augment a batch, and pass along the entries that no transform touches.
 
         Args:
-            batch: `image` is `[batch, height, width, channels]`: uint8, uint16, or floats from 0
-                to 1. `mask`, `boxes`, `box_labels` and `keypoints` move with it, and so does a
-                `target` of its height and width, or a whole multiple of them.
+            batch: `image` is `[batch, height, width, channels]`: uint8, uint16, or floats up
+                to 1 or 255. `mask`, `boxes`, `box_labels` and `keypoints` move with it, and so
+                does a `target` of its height and width, or a whole multiple of them.
             seed: A new integer for each step. Draws depend on it and on each sample's `index`, or
                 without one on its row. A loader's host batches bring a `key` and need no seed.
         """
@@ -117,8 +119,11 @@ class Augmenter:
             frame: Any = self._augmentation.window_size or schema.frame
             if frame not in self._frames:
                 warn_of_aliasing(self._augmentation, frame)
-                warn_of_clipping(self._augmentation, [*frame, tensors["image"].shape[-1]])
+                refuse_clipped_lambda(self._augmentation, [*frame, tensors["image"].shape[-1]])
                 self._frames.add(frame)
+            if self._looks_at_floats and tf.executing_eagerly():
+                require_known_scale(self._augmentation.outline(), tensors["image"])
+                self._looks_at_floats = False  # a look waits for the device
             tensors["key"] = self._keys(tensors, seed)
             inputs = {name: tensors.pop(name) for name in self._inputs if name in tensors}
             inputs |= {name: as_tensor(name, tensors.pop(name)) for name in schema.named("target")}

@@ -13,7 +13,7 @@ import tensorflow as tf
 from gpupipe.base import lanes
 from gpupipe.base.arguments import Size
 from gpupipe.base.draws import Draws, fold
-from gpupipe.base.schema import COORDINATES, PICTURES, Schema
+from gpupipe.base.schema import COORDINATES, PICTURES, Schema, looks_channels_first
 from gpupipe.device import placement
 from gpupipe.device.annotations import ANNOTATIONS
 from gpupipe.device.augmentation import Augmentation
@@ -23,7 +23,7 @@ from gpupipe.transforms.base import Batch, unfold
 from gpupipe.transforms.detection import Mosaic
 from gpupipe.transforms.filters import Erase, GaussianNoise
 from gpupipe.transforms.keep_target import KeepTarget
-from gpupipe.transforms.output import Rescale
+from gpupipe.transforms.output import Cast, Lambda, Rescale
 from gpupipe.transforms.scans import Standardize
 
 _PROBES = 256  # samples that stand for "always"
@@ -57,6 +57,13 @@ def check_batch(batch: Batch, schema: Schema, augmentation: Augmentation) -> boo
         raise ValueError(
             f"The images' height, width and channels must be known and above 0, but got "
             f"{image.shape}. Fix unknown ones with tf.ensure_shape."
+        )
+    needs_layout = not all(isinstance(each, Cast | Lambda) for each in augmentation.transforms)
+    if needs_layout and looks_channels_first(image.shape[-3:]):
+        raise ValueError(
+            f"The images are {image.shape}, which looks channels-first, but transforms need "
+            "[batch, height, width, channels]. Transpose them, as keras.layers.Permute((2, 3, 1)) "
+            "does, and back afterwards."
         )
     if per_view and image.shape[1] != augmentation.views:
         raise ValueError(

@@ -21,7 +21,9 @@ from gpupipe.plan.plan import Plan
 from gpupipe.transforms.base import Batch
 
 
-def augmented_dataset(cursor: Cursor, x: Any, y: Any, weight: str | None) -> tf.data.Dataset:
+def augmented_dataset(
+    cursor: Cursor, x: Any, y: Any, weight: str | None, initial_epoch: int | None
+) -> tf.data.Dataset:
     """Each pass moves the cursor as a `for` over the loader does."""
     built, plan = cursor.built, cursor.built.plan
     if y is None and weight is not None:
@@ -53,7 +55,11 @@ def augmented_dataset(cursor: Cursor, x: Any, y: Any, weight: str | None) -> tf.
             values = {name: tf.cast(batch[name], spec.dtype) for name, spec in specs.items()}
         return tf.nest.map_structure(values.get, names)
 
+    starts = [] if initial_epoch is None else [Position(initial_epoch)]
+
     def one_pass() -> Iterator[Any]:
+        if starts:
+            cursor.seek(starts.pop())
         if length and not plan.recipe.repeat:
             _start_at_first_batch(cursor, length)
         batches = cursor.batches(route)

@@ -23,7 +23,7 @@ from gpupipe.host.route import Route
 from gpupipe.host.stages.bad_samples import SkippedSamples, report_known_faults
 from gpupipe.plan import profile, settings, shuffle_quality
 from gpupipe.plan.cache import Cache
-from gpupipe.plan.checks import checked, with_its_own_shuffle
+from gpupipe.plan.checks import checked, with_fitting_batch, with_its_own_shuffle
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.profile import Profile
 from gpupipe.plan.recipe import Recipe
@@ -74,6 +74,13 @@ class Built:
         plan = checked(self.plan.changed(shard=(index, count)))
         return replace(self, host=HostDatasets(plan, self.host.skipped))
 
+    @lanes.plain_shapes()
+    def with_plan(self, plan: Plan) -> Built:
+        """For other batches of the same samples, with this one's cache and list of skipped ones."""
+        host = HostDatasets(plan, self.host.skipped)
+        augmenter = tried_augmenter(host, self.speed)
+        return replace(self, host=host, augmenter=augmenter, promotion=None, watch=None)
+
     def with_buffer(self, size: int | None) -> Built:
         """With the shuffle buffer that a saved state was reached with."""
         if size == self.speed.shuffle_buffer:
@@ -92,7 +99,7 @@ def build(recipe: Recipe, seed: int, use_profile: bool = True) -> Built:
     lanes.refuse_forked_child()
     check_cuda()
     recipe = with_its_own_shuffle(recipe)
-    plan = checked(Plan(recipe, seed))
+    plan = with_fitting_batch(checked(Plan(recipe, seed)))
     warn_if_numbered_differently(plan.source, plan.labels)
     if plan.reader.warning:
         warn(plan.reader.warning)
@@ -111,6 +118,7 @@ def build(recipe: Recipe, seed: int, use_profile: bool = True) -> Built:
         fills = recipe.cache == "auto" or speed.cache
         cache = Cache(plan.size, by_profile=recipe.cache is None) if fills else None
         host = HostDatasets(replace(plan, cache=cache) if cache else plan, skipped)
+    memory.require_room_for_a_batch(host)
     if speed.ram_budget or host.plan.filling or tuned:
         host, speed, origins = _within_memory(host, speed, origins)
     host.trace(speed)

@@ -145,6 +145,17 @@ class Cursor:
             self._workers[index, count] = Cursor(sharded, Position(self._next_start.epoch))
         return self._workers[index, count]
 
+    def each_once(self) -> Cursor:
+        """One whose epochs have every sample exactly once, as a score needs."""
+        recipe = self.built.recipe
+        is_uneven = recipe.balance or recipe.echo > 1 or recipe.remainder == "drop"
+        return self._each_once if is_uneven else self
+
+    @functools.cached_property
+    def _each_once(self) -> Cursor:
+        plan = self.built.plan.changed(balance=False, echo=1, remainder="keep", shuffle=None)
+        return Cursor(lanes.eagerly(lambda: self.built.with_plan(plan)))
+
     @functools.cached_property
     def _format(self) -> StateFormat:
         return StateFormat(self.built.plan)

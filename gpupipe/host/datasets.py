@@ -208,7 +208,8 @@ class HostDatasets:
             "calls": speed.num_parallel_calls,
             "decoding_calls": threads.decoding_calls(self.decoder_bytes, speed),
             "read_threads": speed.read_threads or AUTOTUNE,
-            "buffer": speed.shuffle_buffer or 1,
+            # Each slot takes memory, and those beyond the data change nothing in the order.
+            "buffer": min(speed.shuffle_buffer or 1, (self.plan.source.size or 2**62) + 1),
         }
         build = self._builder(given, (speed.read_threads is not None, catches_errors, marked))
         with tf.device(lanes.HOST):

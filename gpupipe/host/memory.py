@@ -108,6 +108,21 @@ class Footprint:
         return sum(self.parts(speed).values()), count
 
 
+def require_room_for_a_batch(host: HostDatasets) -> None:
+    """Before the trial run, which would get the process killed."""
+    recipe, image = host.plan.recipe, host.schema["image"]
+    floats = 4 * (tf.TensorShape(image.shape).num_elements() or 0) * host.plan.augmentation.views
+    echoed = ECHO_WINDOW * host.sample_bytes("echo")[0]
+    on_host = placement.find_device(None) == placement.HOST
+    needed = recipe.batch_size * (host.schema.sample_bytes + echoed + floats * on_host)
+    if needed > machine.total_memory():
+        raise MemoryError(
+            f"Batches of {recipe.batch_size:,} need {machine.format_bytes(needed)} at a time, but "
+            f"there is {machine.format_bytes(machine.total_memory())} of memory. Use a smaller "
+            "batch or size, or fewer views or echoes."
+        )
+
+
 def within_budget(
     footprint: Footprint, speed: Speed, origins: Mapping[str, str]
 ) -> tuple[Speed, dict[str, str]]:

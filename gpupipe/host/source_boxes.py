@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from gpupipe.base.draws import Draws, fold
 from gpupipe.base.lanes import HOST
-from gpupipe.decoding.codecs import Codecs
+from gpupipe.decoding.codecs import Codecs, MaskFormat
 from gpupipe.decoding.decoder import Decoder
 from gpupipe.device.mapping import Mapping
 from gpupipe.host.stages.order import crop_tries, patch_places
@@ -65,7 +65,7 @@ class SourceBoxes:
                     "source_boxes can't undo Patch(min_foreground=...), which depends on the "
                     "pixels. Evaluate with a loader that leaves it out."
                 )
-            codecs = Codecs(decode, plan.source, tf.uint8, True, plan.skips)
+            codecs = Codecs(decode, plan.source, MaskFormat(tf.uint8), True, plan.skips)
             decoder = Decoder(
                 codecs, bool(plan.recipe.whole_size or (decode.crop and plan.recipe.cached_maps))
             )

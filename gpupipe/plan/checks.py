@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import tensorflow as tf
 
-from gpupipe.base import graphs
+from gpupipe.base import graphs, lanes, limits
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
 from gpupipe.sources.dataset import DatasetSource
 from gpupipe.sources.table import require_finite
+
+_EVEN_BATCH = 64  # a multiple of it divides among the usual numbers of replicas
 
 
 def checked(plan: Plan) -> Plan:
@@ -46,6 +48,16 @@ def checked(plan: Plan) -> Plan:
             f'remainder="drop" leaves no batch of {recipe.batch_size} from the '
             f'{plan.size // recipe.shard[1]} samples. Use a smaller batch, or remainder="keep".'
         )
+    if (
+        source.size is None
+        and isinstance(recipe.shuffle, int)
+        and recipe.shuffle > limits.BUFFER_FOR_UNKNOWN_SIZE
+    ):
+        raise ValueError(
+            f"shuffle's buffer can be at most {limits.BUFFER_FOR_UNKNOWN_SIZE:,} for a dataset of "
+            'unknown size. Use shuffle("auto"), or tf.data.experimental.assert_cardinality.'
+        )
+    _check_mirrors(plan)
     if plan.rows is not None:
         require_finite(source, plan.rows, itertools.chain(*recipe.vectors.values()))
     _ = plan.groups  # raises for labels that can't be balanced
@@ -58,6 +70,33 @@ def with_its_own_shuffle(recipe: Recipe) -> Recipe:
     if recipe.shuffle or not (isinstance(source, DatasetSource) and recipe.caches_at_build):
         return recipe
     return replace(recipe, shuffle="exact") if graphs.chance_in(source.samples).order else recipe
+
+
+def with_fitting_batch(plan: Plan) -> Plan:
+    """batch(50_000), meant as "all at once", must take no more memory than the data does."""
+    recipe = plan.recipe
+    size = plan.size or plan.source.size
+    if size is None or recipe.remainder != "keep":
+        return plan
+    enough = (size // _EVEN_BATCH + 1) * _EVEN_BATCH
+    if recipe.batch_size <= enough:
+        return plan
+    return plan.changed(batch_size=enough, asked_batch_size=recipe.batch_size)
+
+
+def _check_mirrors(plan: Plan) -> None:
+    objects, recipe = plan.source.objects, plan.recipe
+    if objects is None or objects.keypoint_pairs is not None or recipe.decode is None:
+        return
+    frame = recipe.decode.size
+    if "keypoint_pairs" not in recipe.augment_arguments and lanes.eagerly(
+        lambda: recipe.augmentation.mirrors(frame)
+    ):
+        raise ValueError(
+            f"A mirror must swap left and right keypoints, but {plan.source.location} doesn't say "
+            "which those are, by their names or by flip_idx. Give augment(keypoint_pairs=[(left, "
+            "right), ...]), or keypoint_pairs=[] if none has a side."
+        )
 
 
 def _check_cache(recipe: Recipe) -> None:

@@ -33,7 +33,7 @@ SPELLINGS: dict[type, tuple[str, str]] = {
     DecodeOptions: (
         "Decode",
         "size channels dtype fit antialias max_value on_error max_pixels mask_values annotated"
-        " target_scale has_target shorter interpolation",
+        " target_scale has_target shorter interpolation unasked",
     ),
     Augmentation: ("Stage", "transforms fill rules views classes window_size given"),
     Fill: ("Fill", "mode value mask_value"),
@@ -47,8 +47,8 @@ def describe(value: Any, in_detail: bool = False) -> str:
     `in_detail` also looks inside dicts, sets, partials and transforms that aren't dataclasses.
     """
     each = functools.partial(describe, in_detail=in_detail)
-    if isinstance(value, DecodeOptions) and value.annotated is None:
-        value = dataclasses.replace(value, annotated="stored")  # the default's first spelling
+    if isinstance(value, DecodeOptions):  # "stored" is the default's first spelling
+        value = dataclasses.replace(value, annotated=value.annotated or "stored", unasked=())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = dataclasses.fields(value)
         own = type(value).__name__, " ".join(field.name for field in fields)
@@ -92,7 +92,7 @@ def meaning(recipe: Recipe, in_detail: bool = False) -> dict[str, str]:
         "decode": recipe.decode,
         "filter": recipe.source.filters,
         "map": recipe.maps,
-        "batch": (recipe.batch_size or None, recipe.remainder),
+        "batch": (recipe.asked_batch_size or recipe.batch_size or None, recipe.remainder),
         "augment": recipe.augmentation,
     }
     # These are spelled out only where they are used, which keeps the text of all other recipes.
@@ -145,7 +145,7 @@ def of_cache(plan: Plan) -> str:
     elif decode and recipe.whole_size:
         decode = dataclasses.replace(decode, size=recipe.whole_size, fit=RandomResizedCrop())
     framing: tuple[Any, ...] = (decode, augmentation.rules, augmentation.fill.mask_value)
-    framing += (decode and decode.annotated,)  # `describe` doesn't tell its default from "stored"
+    framing += (decode and (decode.annotated, decode.unasked),)  # which `describe` leaves out
     framing += (recipe.cache_quality, recipe.maps[: recipe.cached_maps])
     if recipe.cached_maps:  # their results hold the labels and the columns too
         framing += (recipe.label_mode, tuple(recipe.vectors.items()))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 from xml.etree import ElementTree
@@ -52,10 +52,43 @@ def upgraded_state(
 
 
 def as_first_named(source: Source) -> Iterator[Source]:
-    """The source, and the same with its classes of boxes as they were named in old states."""
+    """The source, and the same with its boxes and their classes as old states knew them."""
     yield source
-    yield _renamed(source, numbers=False)
-    yield _renamed(source, numbers=True)
+    for each in (_uncorrected(source, pairs=True), _uncorrected(source, pairs=False)):
+        yield each
+        yield _renamed(each, numbers=False)
+        yield _renamed(each, numbers=True)
+
+
+def upgrade_steps(changed: Collection[str], plan: Plan) -> str:
+    """What lets a state from before the defaults were corrected fit, if that may be the cause."""
+    recipe, kinds, steps = plan.recipe, plan.source.kind.split("+"), []
+    if "data" in changed:
+        steps += ["stable=False to split() and folds()"] * (
+            recipe.rows is not None or bool(recipe.selections)
+        )
+        steps += ["crowd=False to from_coco"] * ("coco" in kinds)
+        has_names = plan.classes and not {"folder", "dataframe", "files"}.isdisjoint(kinds)
+        steps += ["its own classes, sorted, to the source as classes="] * bool(has_names)
+    if "decode" in changed and (decode := recipe.decode):
+        steps += ['dtype="uint8" to decode()'] * (
+            "dtype" in decode.unasked and decode.dtype != "uint8"
+        )
+        steps += ["channels=3 to decode()"] * (
+            "channels" in decode.unasked and decode.channels != 3
+        )
+    return f" If an earlier release saved it, give {', or '.join(steps)}." if steps else ""
+
+
+def _uncorrected(source: Source, pairs: bool) -> Source:
+    """With repeated and backward boxes as written. Without `pairs`, none come from kpt_names."""
+    if isinstance(source, Joined):
+        return replace(source, parts=tuple(_uncorrected(part, pairs) for part in source.parts))
+    if source.objects is None:
+        return source
+    objects = source.objects.as_written or source.objects
+    is_unpaired = source.kind == "yolo" and not pairs
+    return replace(source, objects=replace(objects, keypoint_pairs=()) if is_unpaired else objects)
 
 
 def _renamed(source: Source, numbers: bool) -> Source:

@@ -113,7 +113,7 @@ class Plan:
         asked, objects = self.recipe.augmentation, self.source.objects
         rules, classes = asked.rules, self.labels and self.labels.classes
         if objects is not None:
-            pairs = rules.keypoint_pairs or objects.keypoint_pairs
+            pairs = rules.keypoint_pairs or objects.keypoint_pairs or ()
             instances = bool(objects.masks and objects.masks.instances)
             rules = replace(rules, keypoint_pairs=pairs, instances=instances)
         return replace(asked, rules=rules, classes=len(classes) if classes else None)

@@ -115,17 +115,6 @@ def first_sample(plan: Plan, look: Callable[[int, Fetch], None], count: int = 1)
     lanes.eagerly(read)
 
 
-def mask_type(plan: Plan, decode: DecodeOptions) -> tf.DType:
-    """The widest type among some mask files."""
-    types = [np.dtype(np.uint8)]
-    spec = plan.source.payload.get("mask")
-    if spec is not None and spec.dtype == tf.string:
-        for data in payloads(plan, "mask")[:4]:
-            with contextlib.suppress(fallback.UnreadableImage):
-                types.append(fallback.decode_mask(data, max_pixels=decode.max_pixels).dtype)
-    return tf.as_dtype(np.result_type(*types))
-
-
 def target_decode(plan: Plan, decode: DecodeOptions) -> DecodeOptions:
     """How a target's files are decoded: as their images, unless they are of another kind."""
     limit = decode.max_pixels

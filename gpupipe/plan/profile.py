@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import datetime
-import itertools
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +62,7 @@ def save(recipe: Recipe, settings: Mapping[str, Any], *, bare: bool = False) -> 
         "settings": _checked(settings),
     }
     path = _path(identity.of_profile(recipe, bare))
-    with storage.replacing(path) as file:
+    with storage.replacing(path, storage.PRIVATE) as file:
         file.write(json.dumps(document, indent=2).encode())
     return path
 
@@ -85,9 +85,13 @@ def read(path: Path) -> Profile:
 def find(recipe: Recipe) -> Profile | None:
     """The pipeline's own profile, or else its data's. One that can't be used gets a warning."""
     keys = (identity.of_profile(recipe, bare=False), identity.of_profile(recipe, bare=True))
-    own = [path for path in map(_path, keys) if path.exists()]
-    foreign = (path for key in keys for path in sorted(folder().glob(f"{key}-*.json")))
-    for path in own or itertools.islice(foreign, 1):
+    try:
+        own = [path for path in map(_path, keys) if os.access(path, os.R_OK)]
+        foreign = (path for key in keys for path in sorted(folder().glob(f"{key}-*.json")))
+        paths = own or [path for path in foreign if os.access(path, os.R_OK)][:1]
+    except OSError:  # a home folder that can't be read costs only the profile
+        return None
+    for path in paths:
         try:
             return for_this_machine(read(path))
         except ValueError as error:

@@ -35,6 +35,7 @@ class Recipe:
     cache_quality: int | None = None
     echo: int = 1
     batch_size: int = 0  # 0 until `batch` is called
+    asked_batch_size: int = 0  # where that was far more than there are samples, and was cut
     remainder: str = "keep"
     augmentation: Augmentation = Augmentation()  # noqa: RUF009 (frozen)
     augment_arguments: Mapping[str, Any] = field(default_factory=dict)  # those that were given

@@ -51,5 +51,6 @@ class StateFormat:
             raise ValueError(
                 f"The state is from a different pipeline. What has changed: {', '.join(changed)}. "
                 f"Build the loader as it was, or start afresh from loader.epoch({numbers[0]})."
+                + migrations.upgrade_steps(changed, self._plan)
             )
         return Position(*numbers), buffer

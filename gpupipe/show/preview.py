@@ -45,7 +45,7 @@ def preview(plan: Plan, speed: Speed, samples: int, variations: int) -> Image:
         augmentation=host.augmentation,
         classes=plan.labels.classes if plan.labels else None,
         box_classes=objects.classes if objects else None,
-        files=[source.portable_name(i) for i in originals["index"].tolist() if has_files],
+        files=source.portable_names(originals["index"]) if has_files else [],
     )
 
 

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,9 @@ import tensorflow as tf
 
 from gpupipe.base import storage
 from gpupipe.base.buffers import Allocate, aligned, take_rows
+from gpupipe.base.schema import looks_channels_first
 from gpupipe.sources import listing
-from gpupipe.sources.labels import LabelColumn, digest_column
+from gpupipe.sources.labels import LabelColumn, categories_of, digest_column
 from gpupipe.sources.reading import RowReader, floats_of
 from gpupipe.sources.source import LabelMode, Labels, Source
 
@@ -37,6 +38,12 @@ class ArraySource(Source):
 
     def name(self, index: int) -> str:
         return f"images[{index}]"
+
+    def origins(self, rows: np.ndarray) -> list[Hashable]:
+        """Their addresses, which overlapping slices of one array share."""
+        images = self.arrays["image"]
+        step = images.strides[0] or 1  # a broadcast array has one row for all
+        return (images.ctypes.data + rows * step).tolist()
 
     def reader(self, in_sequence: bool) -> RowReader:
         why = "the samples of from_arrays live in this process"
@@ -104,8 +111,10 @@ def _summary(array: np.ndarray) -> str:
 def _as_array(value: Any, name: str, size: int | None = None) -> np.ndarray:
     if isinstance(value, str | bytes | os.PathLike):
         raise TypeError(f'{name} must be an array. Open a file with np.load(path, mmap_mode="r").')
+    # NumPy would give every text the room of the longest.
+    has_text = isinstance(value, list | tuple) and any(isinstance(v, str | bytes) for v in value)
     try:
-        array = np.asarray(value)
+        array = np.asarray(value, object if has_text else None)
     except ValueError as error:
         raise ValueError(
             f"The samples of {name} differ in shape. Resize or pad them to one shape; "
@@ -146,7 +155,7 @@ def _check_images(images: np.ndarray) -> None:
             f"images is {images.dtype.name}, whose white level is unknown. Convert it with "
             '.astype("uint8") for 0 to 255, "uint16" for 0 to 65535, or "float32" for 0 to 1.'
         )
-    if images.ndim == 4 and images.shape[1] in (1, 3) and min(images.shape[2:]) > 4:
+    if looks_channels_first(images.shape[1:]):
         raise ValueError(
             f"images is {_summary(images)}, which looks channels-first. "
             "Pass images.transpose(0, 2, 3, 1), which copies nothing."
@@ -199,9 +208,8 @@ def label_column(labels: Any, size: int, classes: tuple[str, ...] | None = None)
         isinstance(r, list | tuple | set) for r in labels
     )
     if nested and len(labels) == size:
-        named = any(isinstance(value, str) for row in labels for value in row)
-        if named or isinstance(labels[0], set) or len({len(row) for row in labels}) > 1:
-            return LabelColumn.of_lists(labels, "labels", classes)
+        return LabelColumn.of_rows(labels, "labels", classes)
+    classes = classes or categories_of(labels)
     values = _as_array(labels, "labels", size).copy()
     if values.dtype.kind != "f" and values.shape[1:] == (1,):
         values = values[:, 0]  # as Keras's own datasets have them

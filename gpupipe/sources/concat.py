@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,11 +15,11 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import storage
-from gpupipe.errors import DataError, warn
+from gpupipe.errors import DataError
 from gpupipe.sources import reading
 from gpupipe.sources.class_lists import ClassLists
 from gpupipe.sources.reading import FileReader, Reader, RowReader, ShardStream
-from gpupipe.sources.source import LabelMode, Labels, MaskMaker, Objects, Source
+from gpupipe.sources.source import LabelMode, Labels, MaskMaker, Objects, Peek, Source
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,9 +45,25 @@ class Joined(Source):
         part, own = self._owner(index)
         return part.name(own)
 
-    def portable_name(self, index: int) -> str:
-        part, own = self._owner(index)
-        return part.portable_name(own)
+    def portable_names(self, rows: np.ndarray) -> list[str]:
+        return self._from_parts(rows, lambda part, own: part.portable_names(own)).tolist()
+
+    def origins(self, rows: np.ndarray) -> list[Hashable]:
+        return self._from_parts(rows, lambda part, own: part.origins(own)).tolist()
+
+    def path_column(self, rows: np.ndarray) -> np.ndarray:
+        return self._from_parts(rows, lambda part, own: part.path_column(own))
+
+    def peek(self, most: int | None, jpegs: bool = True) -> Iterator[tuple[int, Peek]]:
+        for turn in itertools.zip_longest(*(part.peek(most, jpegs) for part in self.parts)):
+            pairs = zip(self.starts, turn, strict=False)
+            yield from ((start + each[0], each[1]) for start, each in pairs if each)
+
+    def _from_parts(self, rows: np.ndarray, ask: Callable[[Source, np.ndarray], Any]) -> np.ndarray:
+        values = np.empty(len(rows), object)
+        for part, places, own in self._shares(rows):
+            values[places] = np.fromiter(ask(part, own), object, len(own))
+        return values
 
     def file(self, entry: str, index: int) -> str | None:
         part, own = self._owner(index)
@@ -214,9 +230,12 @@ def _match_classes(lists: Sequence[Any]) -> tuple[tuple[str, ...], list[np.ndarr
     elif all(list(names) == sorted(names) for names in lists):
         classes.sort()  # as one source of them all would number them
     spellings: dict[str, str] = {}
-    for name in classes if not complete else ():
+    for name in () if complete else (name for name in classes if len(name) > 1):
         if (other := spellings.setdefault(name.casefold(), name)) != name:
-            warn(f"concat takes {other!r} and {name!r} for two classes. Spell them alike if not.")
+            raise ValueError(
+                f"concat's classes {other!r} and {name!r} look like one. Spell them alike, or if "
+                "they are two, give one source all the names as its classes=[...]."
+            )
     number = {name: i for i, name in enumerate(classes)}
     return tuple(classes), [np.array([number[n] for n in names], np.int64) for names in lists]
 
@@ -241,7 +260,7 @@ def _field(parts: Sequence[Source], name: str) -> np.ndarray:
 def _objects(parts: Sequence[Source]) -> Objects | None:
     if not (found := _all_or_none(parts, [part.objects for part in parts], "boxes")):
         return None
-    if len({(each.relative, each.upright, each.keypoint_pairs) for each in found}) > 1:
+    if len({(each.relative, each.keypoint_pairs or ()) for each in found}) > 1:
         raise ValueError(
             "concat joins boxes of one format, or COCO's with VOC's, and keypoints only if they "
             "mirror alike. Convert one set first."
@@ -252,6 +271,10 @@ def _objects(parts: Sequence[Source]) -> Objects | None:
         np.zeros((len(each.offsets) - 1, 2), np.float32) if each.sizes is None else each.sizes
         for each in found
     ]
+    upright = [
+        np.zeros(len(each.offsets) - 1, bool) if each.upright is None else each.upright
+        for each in found
+    ]
     return replace(
         found[0],
         offsets=np.cumsum(np.concatenate([[0], *(np.diff(each.offsets) for each in found)])),
@@ -260,6 +283,10 @@ def _objects(parts: Sequence[Source]) -> Objects | None:
         classes=classes,
         keypoints=_stacked(keypoints, "keypoints") if keypoints else None,
         sizes=None if all(each.sizes is None for each in found) else np.concatenate(sizes),
+        keypoint_pairs=None
+        if any(each.keypoint_pairs is None for each in found)
+        else found[0].keypoint_pairs,
+        upright=np.concatenate(upright),
         masks=_masks(parts, [each.masks for each in found], numbers),
     )
 

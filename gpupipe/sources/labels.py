@@ -24,6 +24,7 @@ Where = str | Callable[[int], str]
 NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 # What tools write for a missing number. Among class names, "NA" and "None" may be meant.
 NO_NUMBER = frozenset({"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "?"})
+FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 # A class number above both this and the sample count is an id, and would make a vast class list.
 _MOST_CLASSES = 100_000
@@ -101,6 +102,24 @@ class LabelColumn(abc.ABC):
         numbers = np.asarray(single.values)
         return _Lists(ClassLists.of_pairs(owners, numbers, len(rows), len(names)), where, names)
 
+    @staticmethod
+    def of_rows(
+        rows: Sequence[Any], where: Where, classes: Iterable[Any] | None = None
+    ) -> LabelColumn:
+        """A list for each sample: of its classes, of a flag for each class, or of measurements."""
+        named = any(isinstance(value, str) for row in rows for value in row)
+        if named or isinstance(rows[0], set) or len({len(row) for row in rows}) > 1:
+            return LabelColumn.of_lists(rows, where, classes)
+        values = np.array(rows)
+        if values.dtype.kind in "biu" and values.shape[1:] == (1,):
+            return LabelColumn.of_values(values[:, 0], where, classes, default="int")
+        has_numbers = values.ndim == 2 and values.dtype.kind in "iu" and values.max(initial=0) > 1
+        if has_numbers and values.min() >= 0 and np.diff(np.sort(values)).all():
+            if classes is not None and len(class_names(classes) or ()) != values.shape[1]:
+                return LabelColumn.of_lists(rows, where, classes)
+            return _ClassesOrColumns(values, where, class_names(classes), None)
+        return LabelColumn.of_values(values, where, classes)
+
     def resolve(self, mode: LabelMode | None) -> Labels:
         """The labels under `mode`. With None, raises unless the data shows what they are."""
         return self._under(mode or self._default_mode())
@@ -134,12 +153,10 @@ class _Classes(LabelColumn):
 
     def _under(self, mode: LabelMode) -> Labels:
         if mode == "float":
-            for name in self.classes:
-                if not NUMBER.fullmatch(name):
-                    raise ValueError(f'labels("float") needs numbers, but one label is {name!r}.')
-            return Labels(
-                mode, None, np.array(self.classes, object).astype(np.float32)[self.indices]
-            )
+            numerals = [FLAGS.get(name.lower(), name) for name in self.classes]
+            for name in (name for name in numerals if not NUMBER.fullmatch(name)):
+                raise ValueError(f'labels("float") needs numbers, but one label is {name!r}.')
+            return Labels(mode, None, np.array(numerals, object).astype(np.float32)[self.indices])
         if mode == "multi_hot":
             offsets = np.arange(len(self.indices) + 1)
             return Labels(mode, self.classes, ClassLists(offsets, self.indices, len(self.classes)))
@@ -225,6 +242,23 @@ class _Columns(LabelColumn):
 
 
 @dataclass(frozen=True, eq=False)
+class _ClassesOrColumns(_Columns):
+    """Equally many whole numbers for each sample, none of them twice."""
+
+    def _default_mode(self) -> LabelMode:
+        raise ValueError(
+            f"The labels ({_place(self.where, 0)}, and on) are lists such as "
+            f'{self.values[0].tolist()!s:.60}. Say what they are: .labels("multi_hot") for class '
+            'numbers, or .labels("float") to get them as they are.'
+        )
+
+    def _under(self, mode: LabelMode) -> Labels:
+        if mode == "float":
+            return super()._under(mode)
+        return LabelColumn.of_lists(self.values.tolist(), self.where, self.names).resolve(mode)
+
+
+@dataclass(frozen=True, eq=False)
 class _Lists(LabelColumn):
     """Any number of named classes a sample."""
 
@@ -266,6 +300,15 @@ def class_names(classes: Iterable[Any] | None) -> tuple[str, ...] | None:
     if repeated:
         raise ValueError(f"classes names {repeated[0]!r} more than once.")
     return names
+
+
+def categories_of(column: Any) -> tuple[str, ...] | None:
+    """A pandas Categorical's classes, in the order of its codes. Plain numbers stay numbers."""
+    kind: Any = getattr(column, "dtype", None)
+    categories = getattr(kind, "categories", None)
+    if categories is None or (categories.dtype.kind in "biuf" and not kind.ordered):
+        return None
+    return class_names(unicodedata.normalize("NFC", _text(each)) for each in categories.tolist())
 
 
 def digest_column(values: np.ndarray) -> str:

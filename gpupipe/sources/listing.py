@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import unicodedata
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from PIL import Image
 
 from gpupipe.errors import DataError, warn
 
@@ -62,7 +64,14 @@ def absolute(path: Any, argument: str = "path") -> str:
     text = os.fsdecode(path)
     if not text or "\0" in text:
         raise ValueError(f"{argument} must be a path; got {text!r}.")
-    return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
+    return (
+        text.rstrip("/") if is_remote(text) else slashed(os.path.abspath(os.path.expanduser(text)))
+    )
+
+
+def slashed(path: str) -> str:
+    """All of this package parts paths at "/", which Windows takes too."""
+    return path.replace(os.path.sep, "/")
 
 
 def join(folder: str, *names: str) -> str:
@@ -102,6 +111,33 @@ def naming(path: str) -> Iterator[None]:
         raise DataError(path, f"can't be read: {error.strerror}.") from error
     except tf.errors.OpError as error:
         raise DataError(path, f"can't be read: {error.message}") from error
+
+
+def real_paths(paths: list[str]) -> list[str]:
+    """With symbolic links and ".." resolved. It asks once for each folder, not for each file."""
+    resolved = functools.cache(lambda folder: _real_folder(folder, resolved))
+    changed: dict[str, tuple[str, set[str]]] = {}
+    for folder in {path.rpartition("/")[0] for path in paths}:
+        if os.path.isabs(folder):
+            real, links = resolved(folder), set()
+            with contextlib.suppress(OSError), os.scandir(real) as scan:
+                links = {entry.name for entry in scan if entry.is_symlink()}
+            if links or real != folder:
+                changed[folder] = real, links
+
+    def real_path(path: str) -> str:
+        folder, _, name = path.rpartition("/")
+        real, links = changed.get(folder, (folder, ()))
+        return slashed(os.path.realpath(path)) if name in links else f"{real}/{name}"
+
+    return [*map(real_path, paths)] if changed else paths
+
+
+def _real_folder(folder: str, resolved: Callable[[str], str]) -> str:
+    parent, _, name = folder.rpartition("/")
+    if not parent or name in ("", ".", "..") or os.path.islink(folder):
+        return slashed(os.path.realpath(folder))
+    return join(resolved(parent), name)
 
 
 def is_folder(path: str) -> bool:
@@ -184,8 +220,8 @@ def walk(root: str, skip: Sequence[str | None] = ()) -> Iterator[tuple[str, list
     """
     require_folder(root)
     local = not is_remote(root)
-    real_root = os.path.realpath(root) if local else root
-    skip = [each if is_remote(each) else os.path.realpath(each) for each in skip if each]
+    real_root = slashed(os.path.realpath(root)) if local else root
+    skip = [each if is_remote(each) else slashed(os.path.realpath(each)) for each in skip if each]
     seen: set[str] = set()
     repeats = []
     pending = deque([("", real_root)])
@@ -203,7 +239,7 @@ def walk(root: str, skip: Sequence[str | None] = ()) -> Iterator[tuple[str, list
             path = join(real, name)
             if local and os.path.islink(path):
                 # Links wait till last, so that a folder is listed under its own name.
-                pending.appendleft((f"{prefix}{name}/", os.path.realpath(path)))
+                pending.appendleft((f"{prefix}{name}/", slashed(os.path.realpath(path))))
             else:
                 pending.append((f"{prefix}{name}/", path))
     if repeats:
@@ -212,12 +248,12 @@ def walk(root: str, skip: Sequence[str | None] = ()) -> Iterator[tuple[str, list
 
 def walk_images(root: str, skip: Sequence[str | None] = ()) -> Iterator[tuple[str, list[str]]]:
     """Like `walk`, with images only. A file whose name doesn't tell is judged by its content."""
-    unknown = []
+    unknown, wanted = [], IMAGE_EXTENSIONS | _extensions_of_plugins()
     for prefix, files in walk(root, skip):
         images = []
         for name in files:
             end = extension(name)
-            if end in IMAGE_EXTENSIONS:
+            if end in wanted:
                 images.append(name)
             elif end not in _OTHER_EXTENSIONS and name.lower() not in _OTHER_NAMES:
                 if _has_image_signature(join(root, prefix + name)):
@@ -229,6 +265,19 @@ def walk_images(root: str, skip: Sequence[str | None] = ()) -> Iterator[tuple[st
         warn(
             f"{root}: passed over files that are in no known image format: {some(sorted(unknown))}."
         )
+
+
+def plugin_formats() -> list[str]:
+    """The formats that the user has taught Pillow, as with pillow-heif."""
+    readers = {
+        name: getattr(read, "__module__", "") for name, (read, _) in Image.OPEN.copy().items()
+    }
+    return [name for name, module in readers.items() if not module.startswith("PIL.")]
+
+
+def _extensions_of_plugins() -> set[str]:
+    formats = plugin_formats()
+    return {end.lstrip(".") for end, name in Image.EXTENSION.items() if name in formats}
 
 
 def list_images(root: str) -> list[str]:

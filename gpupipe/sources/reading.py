@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -170,3 +172,9 @@ def read_file(path: bytes) -> bytes:
     missing = cause.startswith("No such file")
     reason = "the file is missing" if missing else f"the file can't be read: {cause}"
     raise DataError(path.decode(errors="replace"), reason)
+
+
+def all_over(count: int, most: int | None) -> Iterator[int]:
+    """Numbers below `count`, each once, in an order whose every start is spread evenly."""
+    step = next(n for n in itertools.count(int(count * 0.618) or 1) if math.gcd(n, count) == 1)
+    return (turn * step % count for turn in range(min(count, most or count)))

@@ -8,7 +8,8 @@ A payload entry is either an encoded file (a scalar string) or an array.
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -16,10 +17,12 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import bridge
+from gpupipe.sources import listing
 from gpupipe.sources.class_lists import ClassLists
 from gpupipe.sources.reading import Reader, Sample
 
 LabelMode = Literal["int", "one_hot", "multi_hot", "float"]
+Peek = Callable[[str, int], bytes]  # an entry's file, or at least so many bytes of it. -1 for all.
 # A stored column with one of these names is renamed, or a patient's weight would become the
 # sample's weight in the loss.
 BATCH_ENTRIES = ("image", "index", "label", "mask", "boxes", "box_labels", "keypoints", "weight")
@@ -80,11 +83,25 @@ class Objects:
     labels: np.ndarray  # int64 [total]
     classes: tuple[str, ...] | None
     keypoints: np.ndarray | None = None  # float32 [total, K, 3]: x, y, visible
-    keypoint_pairs: tuple[tuple[int, int], ...] = ()  # left and right, which a mirror swaps
+    # Left and right, which a mirror swaps. None if the data doesn't tell whether it has any.
+    keypoint_pairs: tuple[tuple[int, int], ...] | None = ()
     relative: bool = False  # coordinates are fractions of the width and height, not pixels
-    upright: bool = False  # the format's coordinates are for the image after its EXIF turn
+    upright: np.ndarray | None = None  # bool [N]: made by a tool that shows images EXIF-turned
     sizes: np.ndarray | None = None  # float32 [N, 2]: the stated height and width, or 0 for none
     masks: MaskMaker | None = None
+    as_written: Objects | None = None  # before the reader corrected any, as old states know them
+
+    @property
+    def owners(self) -> np.ndarray:
+        """Each box's sample."""
+        return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
+
+    @functools.cached_property
+    def reach(self) -> np.ndarray:
+        """float32 [N, 2]: how far down and across each sample's boxes go."""
+        reach = np.zeros((len(self.offsets) - 1, 2), np.float32)
+        np.maximum.at(reach, self.owners, self.boxes[:, :1:-1])
+        return reach
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -135,9 +152,21 @@ class Source(abc.ABC):
         paths = (self.file("image", index) or self.name(index) for index in map(int, rows))
         return np.fromiter(paths, object, len(rows))
 
-    def portable_name(self, index: int) -> str:
-        """A name that stays when the data is moved or grows. Stable splits hash it, so keep it."""
-        return self.name(index)
+    def peek(self, most: int | None, jpegs: bool = True) -> Iterator[tuple[int, Peek]]:
+        """Up to `most` samples from all over the source, for a look at their encoded files.
+
+        It starts no TensorFlow, and gives nothing where a look might use samples up. Without
+        `jpegs`, it may pass over the files that are named as such.
+        """
+        return iter(())
+
+    def portable_names(self, rows: np.ndarray) -> list[str]:
+        """Names that stay when the data is moved or grows. Splits hash them, so keep them."""
+        return [self.name(index) for index in rows.tolist()]
+
+    def origins(self, rows: np.ndarray) -> list[Hashable]:
+        """Equal for rows that are one stored image, by whatever name, in this source or another."""
+        return [*listing.real_paths(self.path_column(rows).tolist())]
 
     @abc.abstractmethod
     def fingerprint(self) -> str:

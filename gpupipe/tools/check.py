@@ -10,21 +10,26 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
-from gpupipe.base import machine
+from gpupipe.base import limits, machine
 from gpupipe.base.arguments import Size
+from gpupipe.base.lanes import HOST
+from gpupipe.decoding import which_way_up
 from gpupipe.decoding.graph.pixels import OUT_OF_RANGE
-from gpupipe.decoding.label_frame import choose_frame, describe_doubt
+from gpupipe.decoding.label_frame import FIRST_REFUSED, WHICH_WAY, LabelFrames, describe_doubt
 from gpupipe.decoding.libraries import fallback
 from gpupipe.decoding.libraries.fallback import ImageInfo, UnreadableImage
-from gpupipe.decoding.options import MAX_PIXELS
+from gpupipe.decoding.libraries.masks import has_colours
 from gpupipe.errors import DataError, warn
+from gpupipe.plan import contents
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
 from gpupipe.sources import listing
 from gpupipe.sources.bands import bands_among
 from gpupipe.sources.class_lists import ClassLists
 from gpupipe.sources.reading import Fetch, not_finite
+from gpupipe.sources.source import Source
 
 _REMOTE_THREADS = 32
 _MOST_MASK_VALUES = 1000
@@ -124,8 +129,7 @@ def check(recipe: Recipe, on_progress: Callable[[int, int | None], None]) -> Che
     if labels is not None and labels.mode != "float":
         report.classes = _count(labels.classes, _classes_of(values, usable))
     if (objects := source.objects) is not None:
-        owners = np.repeat(np.arange(len(objects.offsets) - 1), np.diff(objects.offsets))
-        report.boxes = _count(objects.classes, objects.labels[np.isin(owners, usable)])
+        report.boxes = _count(objects.classes, objects.labels[np.isin(objects.owners, usable)])
     return report
 
 
@@ -167,25 +171,27 @@ def _inspect(recipe: Recipe, row: int, read: Fetch) -> _Finding:
             _describe_file(recipe, image, channels) if encoded else _describe_array(recipe, image)
         )
         _check_further_files(recipe, row, read, info)
-        own, size, doubt = _frame(recipe, row, info)
+        own, size, doubt, doubt_text = _frame(recipe, row, read, info)
         mask_values = _mask_values(recipe, row, read, own, size)
     except (UnreadableImage, ImportError, DataError) as error:
         return _Finding(row, str(getattr(error, "reason", error)))
     content = image if encoded else str(image.shape).encode() + image.tobytes()
     digest = hashlib.sha256(content).digest()[:16]
-    return _Finding(row, None, info, digest, mask_values, doubt, describe_doubt(doubt, own, size))
+    return _Finding(row, None, info, digest, mask_values, doubt, doubt_text)
 
 
-def _describe_file(recipe: Recipe, data: bytes, channels: int) -> ImageInfo:
+def _describe_file(recipe: Recipe, data: bytes, channels: int, is_image: bool = True) -> ImageInfo:
     decode = recipe.decode
     info = fallback.describe_image(data, max_pixels=_max_pixels(recipe))
     # Only a conversion tells whether signed or float values are in range, and bands enough.
     has_range = info.bits > 8 and info.format not in ("PNG", "DICOM")
+    has_range |= info.bits > 8 and decode is not None and decode.refuses_deep_files
     if has_range or info.format == "TIFF" or channels not in (1, 3, 4):
         fallback.decode_image(
             data,
             channels=channels,
-            dtype="uint8",
+            dtype=decode.dtype if decode else "uint8",
+            unasked=decode.unasked if decode and is_image else (),
             max_value=decode.max_value if decode else None,
             max_pixels=_max_pixels(recipe),
         )
@@ -201,7 +207,7 @@ def _check_further_files(recipe: Recipe, row: int, read: Fetch, image: ImageInfo
         *["target"] * bool(has_file and source.payload["image"].dtype == "string"),
     ]:
         try:
-            info = _describe_file(recipe, read(entry), 1)
+            info = _describe_file(recipe, read(entry), 1, entry != "target")
         except (UnreadableImage, DataError) as error:
             reason = getattr(error, "reason", error)
             raise UnreadableImage(f"its {entry} {source.file(entry, row)}: {reason}") from error
@@ -224,27 +230,52 @@ def _describe_array(recipe: Recipe, image: np.ndarray) -> ImageInfo:
     return ImageInfo(f"{image.dtype} array", height, width, channels, 8 * image.itemsize)
 
 
-def _frame(recipe: Recipe, row: int, info: ImageInfo) -> tuple[Size, Size, int]:
-    """The `own` and the `size` of the frame that the labels refer to, and its doubt."""
-    objects, stored = recipe.source.objects, (info.height, info.width)
-    stated = stored if objects is None or objects.sizes is None else tuple(objects.sizes[row])
-    if info.orientation <= 1 and stated in (stored, (0, 0)):
-        return stored, stored, 0
+def _frame(recipe: Recipe, row: int, read: Fetch, info: ImageInfo) -> tuple[Size, Size, int, str]:
+    """The `own` and the `size` of the labels' frame, and its doubt, also in words."""
+    source, stored = recipe.source, (info.height, info.width)
+    sizes = source.objects.sizes if source.objects else None
+    stated = stored if sizes is None else tuple(sizes[row])
     annotated = recipe.decode.annotated if recipe.decode else None
-    sizes = np.array([stored, stated], np.float32)
-    frame, doubt = choose_frame(annotated, objects, sizes[0], info.orientation, sizes[1])
+    if info.orientation <= 1 and stated in (stored, (0, 0)):
+        return stored, stored, 0, ""
+    frames, doubt = LabelFrames(source, annotated, has_python=True), 0
+    with tf.device(HOST):
+        given = tf.constant(row), tf.constant(stored, tf.float32), tf.constant(info.orientation)
+        if sizes is not None:
+            frame, doubt = frames.with_doubt(*given)
+        elif source.objects is None and "mask" in source.payload and annotated is None:
+            return _frame_of_mask(source, read("mask"), *given[1:])
+        else:
+            frame = frames.of(*given)
+    text = describe_doubt(int(doubt), frame.own.numpy(), stated)
+    if int(doubt) >= FIRST_REFUSED:
+        raise UnreadableImage(text)
     own, size = ((int(each[0]), int(each[1])) for each in (frame.own, frame.size))
-    return own, size, int(doubt)
+    return own, size, int(doubt), text
+
+
+def _frame_of_mask(
+    source: Source, mask: Any, stored: tf.Tensor, orientation: tf.Tensor
+) -> tuple[Size, Size, int, str]:
+    """It may lie either way, as long as something tells which."""
+    is_file = isinstance(mask, bytes)
+    *sides, own = fallback.frame_of(lambda _: mask) if is_file else (*mask.shape[:2], 1)
+    evidence = int(which_way_up.by_size(stored, orientation, tf.constant(sides, tf.float32)))
+    if own == 1 and evidence == which_way_up.UNSURE == which_way_up.ways(source, "mask")[evidence]:
+        raise UnreadableImage(WHICH_WAY)
+    height, width = map(int, stored.numpy())
+    return (height, width), (width, height) if orientation > 4 else (height, width), 0, ""
 
 
 def _mask_values(recipe: Recipe, row: int, read: Fetch, own: Size, size: Size) -> tuple[int, ...]:
     source = recipe.source
     if not source.has_masks:
         return ()
+    listed = recipe.decode.mask_values if recipe.decode else None
     try:
         mask = read("mask") if "mask" in source.payload else np.zeros(0)
         if isinstance(mask, bytes):
-            known = [*dict(recipe.decode.mask_values or ())] if recipe.decode else []
+            known = contents.mask_format(source, listed, _max_pixels(recipe), list).listed
             mask = fallback.decode_mask(mask, max_pixels=_max_pixels(recipe), listed=known)
         if source.objects and source.objects.masks:
             mask = source.objects.masks.make(row, *size, mask)
@@ -257,14 +288,17 @@ def _mask_values(recipe: Recipe, row: int, read: Fetch, own: Size, size: Size) -
     if mask.dtype.kind == "f":
         return ()
     values = tuple(map(int, np.unique(mask)))
-    listed = recipe.decode and recipe.decode.mask_values
-    if listed and (strays := set(values) - dict(listed).keys()):
+    if (
+        listed
+        and not has_colours([*dict(listed)])
+        and (strays := set(values) - dict(listed).keys())
+    ):
         raise UnreadableImage(f"its mask holds {min(strays)}, which mask_values doesn't list")
     return values
 
 
 def _max_pixels(recipe: Recipe) -> int:
-    return recipe.decode.max_pixels if recipe.decode else MAX_PIXELS
+    return recipe.decode.max_pixels if recipe.decode else limits.PIXELS
 
 
 def _format_name(info: ImageInfo) -> str:

@@ -140,16 +140,16 @@ def test_sixteen_bits_are_kept_or_scaled(tmp_path):
     deep = np.arange(64, dtype=np.uint16).reshape(8, 8) * 1040 + 7
     files = {"a.png": encode(deep, "PNG"), "b.tif": encode(deep, "TIFF")}
     folder = write(tmp_path, files)
-    loader = gp.from_folder(folder).decode(8, channels=1, dtype="uint16").batch(2).build()
+    loader = gp.from_folder(folder).decode(8, channels=1).batch(2).build()
     np.testing.assert_array_equal(joined(loader.host_dataset())["image"][..., 0], [deep, deep])
     np.testing.assert_allclose(joined(loader)["image"][0, ..., 0], deep / 65535, atol=1e-7)
-    twelve = decoded(folder, 8, channels=1, max_value=4095)[..., 0]
+    twelve = decoded(folder, 8, channels=1, dtype="uint8", max_value=4095)[..., 0]
     np.testing.assert_array_equal(twelve, [np.rint(np.minimum(deep, 4095) / 4095 * 255)] * 2)
 
 
 def test_floats_need_their_white_named():
     floats = gp.from_arrays(np.full((2, 4, 4), 100.0))
-    assert (decoded(floats, 4, max_value=500) == 51).all()
+    assert (decoded(floats, 4, max_value=500) == 13107).all()
     with pytest.raises(gp.DataError, match=r"images\[0\].*max_value"):
         list(floats.decode(4).batch(2).build())
     with pytest.raises(ValueError, match="Brightness needs pixels from 0 to 1"):
@@ -161,7 +161,7 @@ def test_floats_from_map_that_run_to_255_are_caught():
     resized = pipeline.map(lambda s: {"image": tf.image.resize(s["image"], (4, 4))}).batch(1)
     with pytest.raises(ValueError, match="divide by 255"):
         resized.augment(gp.Brightness(0.1)).build()
-    with pytest.warns(gp.PipelineWarning, match="Normalize's mean"):
+    with pytest.raises(ValueError, match="Normalize needs pixels from 0 to 1"):
         resized.augment(gp.Normalize()).build()
 
 
@@ -185,7 +185,9 @@ def test_real_files_come_upright_and_as_pillow_shows_them(real_data, tmp_path):
     formats = [p for p in sorted((real_data / "formats").glob("*.*")) if "16bit" not in p.name]
     scans = sorted((real_data / "dicom").glob("MR_small*"))
     (tmp_path / "list.csv").write_text("\n".join(["path", *map(str, turned + formats + scans)]))
-    images = decoded(gp.from_csv(tmp_path / "list.csv", label=None), 48, antialias=True)
+    images = decoded(
+        gp.from_csv(tmp_path / "list.csv", label=None), 48, dtype="uint8", antialias=True
+    )
     assert len(turned) == 9
     assert gap(images[:9], images[1]).mean(axis=(1, 2, 3)).max() < 2
     for path, ours in zip(formats, images[9:], strict=False):

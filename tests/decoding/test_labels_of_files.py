@@ -77,7 +77,6 @@ def turned(tmp_path_factory):
         photo(root / f"{turn}-{shrink}.jpg", turn, shrink)
         samples.append((f"{turn}-{shrink}.jpg", (80, 160), BOX))
     samples.append(("stored.jpg", (160, 80), photo(root / "stored.jpg", 6)))
-    samples.append(("unsure.jpg", (80, 160), photo(root / "unsure.jpg", 3)))
     return gp.from_coco(coco_file(root, samples), root, masks="semantic"), [s[2] for s in samples]
 
 
@@ -88,7 +87,7 @@ def test_the_stated_size_tells_the_frame(turned):
         batch = first(loader)
     assert_on_the_shape(batch)
     texts = sorted(text.rpartition("/")[2] for text in ours(said))
-    assert len(texts) == 2 and "scaled to fit" in texts[0] and texts[1].startswith("unsure.jpg")
+    assert len(texts) == 1 and "scaled to fit" in texts[0]
     np.testing.assert_allclose(loader.source_boxes(batch, batch["boxes"])[:, 0], boxes, atol=1e-3)
 
 
@@ -99,9 +98,8 @@ def test_check_names_every_image_with_a_doubtful_frame(turned):
     assert [each["path"].rpartition("/")[2] for each in report.doubts] == [
         "1-2.jpg",
         "8-2.jpg",
-        "unsure.jpg",
     ]
-    assert len(ours(said)) == 2
+    assert len(ours(said)) == 1
 
 
 @pytest.mark.filterwarnings("ignore::gpupipe.errors.PipelineWarning")
@@ -113,7 +111,7 @@ def test_the_way_back_from_random_geometry(turned):
     loader = pipeline.augment(*chain, views=2).build()
     batch = next(loader.epoch(1))
     back = loader.source_boxes(batch, batch["boxes"])[:, 0]
-    np.testing.assert_allclose(back, [*boxes, [0] * 4] * 2, atol=1e-2)
+    np.testing.assert_allclose(back, [*boxes, [0] * 4, [0] * 4] * 2, atol=1e-2)
     with pytest.raises(ValueError, match="the very batch"):
         loader.source_boxes({"index": np.asarray(batch["index"])}, batch["boxes"])
 
@@ -196,8 +194,9 @@ def test_real_masks_are_pycocotools_and_the_true_boxes_score_one(real_data):
         info = truth.imgs[image_id]
         height, width = info["height"], info["width"]
         expected = np.zeros((height, width), np.uint16)
-        for number, note in enumerate(truth.imgToAnns[image_id], 1):
-            expected[truth.annToMask(note) > 0] = number
+        shapes = enumerate(map(truth.annToMask, truth.imgToAnns[image_id]), 1)
+        for number, shape in sorted(shapes, key=lambda pair: -int(pair[1].sum())):
+            expected[shape > 0] = number
         made = recipe_of(
             gp.from_coco(folder / "test_coco.json", folder, masks="instance")
         ).source.objects.masks

@@ -36,11 +36,17 @@ def pipelines():
         "every argument of decode": arrays.decode((3, 2), 1, "uint16", "pad", **decoding),
         "crop": arrays.decode(3, fit=gp.RandomResizedCrop(scale=(0.5, 1))),
         "every argument of augment": arrays.augment(gp.Rotate(5), **filling),
-        "order": arrays.split(0.7)[0].shuffle().balance().shard(1, 2).labels("one_hot"),
+        "order": arrays.split(0.7, stable=False)[0]
+        .shuffle()
+        .balance()
+        .shard(1, 2)
+        .labels("one_hot"),
         "buffer": arrays.shuffle(3).map(dict),
         "stream": stream.filter(bool).shuffle(),
         "cached stream": stream.shuffle().cache(),
-        "lists": gp.from_arrays(IMAGES, [["a"], [], ["b", "a"], ["c"], ["a"], ["b"]]).split(0.5)[0],
+        "lists": gp.from_arrays(IMAGES, [["a"], [], ["b", "a"], ["c"], ["a"], ["b"]]).split(
+            0.5, stable=False
+        )[0],
         "flags": gp.from_arrays(IMAGES, np.eye(6, dtype=int)),
         **{type(each).__name__: arrays.augment(each) for each in TRANSFORMS},
     }

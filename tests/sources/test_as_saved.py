@@ -21,31 +21,27 @@ SHAPE[5:15, 11:29] = 255
 
 
 def mask(pixels, format, listed=()):
-    file, notes = io.BytesIO(), []
+    file = io.BytesIO()
     Image.fromarray(pixels).save(file, format)
-    return decode_mask(file.getvalue(), max_pixels=800, listed=listed, notify=notes.append), notes
+    return decode_mask(file.getvalue(), max_pixels=800, listed=listed)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "WEBP"])
-def test_a_lossy_mask_is_restored_or_named(format):
-    assert f"with loss ({format})" in mask(SHAPE, format)[1][0]
-    values, notes = mask(SHAPE, format, [0, 255])
-    np.testing.assert_array_equal(values, SHAPE)
-    assert not notes
+def test_a_lossy_mask_is_restored_or_refused(format):
+    np.testing.assert_array_equal(mask(SHAPE, format), SHAPE)
+    np.testing.assert_array_equal(mask(SHAPE // 2, format, [0, 127]), SHAPE // 2)
     with pytest.raises(UnreadableImage, match=f"{format}.*too close"):
         mask(SHAPE // 255, format, [0, 1])
-    with pytest.raises(UnreadableImage, match=f"{format}.*doesn't list"):
-        mask(SHAPE // 2, format, [0, 255])
+    for faint in (SHAPE // 2, SHAPE // 30):
+        with pytest.raises(UnreadableImage, match=rf"{format}.*more than the values \[0, 255\]"):
+            mask(faint, format)
 
 
 def test_a_mask_whose_shape_is_its_alpha():
     for colour in ([0], [255, 0, 0]):
-        values, [note] = mask(
-            np.dstack([np.full((20, 40, len(colour)), colour, "u1"), SHAPE]), "PNG"
-        )
-        np.testing.assert_array_equal(values, SHAPE)
-        assert "alpha" in note
-    np.testing.assert_array_equal(mask(np.dstack([SHAPE // 85, SHAPE]), "PNG")[0], SHAPE // 85)
+        layer = np.dstack([np.full((20, 40, len(colour)), colour, "u1"), SHAPE])
+        np.testing.assert_array_equal(mask(layer, "PNG"), SHAPE)
+    np.testing.assert_array_equal(mask(np.dstack([SHAPE // 85, SHAPE]), "PNG"), SHAPE // 85)
     with pytest.raises(UnreadableImage, match="alpha"):
         mask(np.dstack([np.roll(SHAPE, 5, 1), SHAPE]), "PNG")
 

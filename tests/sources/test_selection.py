@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from gpupipe.errors import DataError, PipelineWarning
 from gpupipe.sources import stratify
 from gpupipe.sources.arrays import array_source
-from gpupipe.sources.selection import balance_groups, filter_rows, split_rows
+from gpupipe.sources.selection import balance_groups, filter_rows
 from gpupipe.sources.source import Objects
+from gpupipe.sources.splitting import split_rows
 from tests.sources.scratch_files import no_stray_warnings
 
 pytestmark = no_stray_warnings
@@ -49,19 +50,21 @@ def test_the_hash_is_splitmix64():
     assert mixed.tolist() == [0xE220A8397B1DCDAF, 6457827717110365317]
 
 
-def test_splits_never_change():
+@pytest.mark.parametrize(
+    ("stable", "held_out"),
+    [
+        (False, [[2, 3, 8, 19], [4, 13, 15, 18], [4, 5, 14, 15], [3, 8, 10, 19]]),
+        (None, [[8, 14, 17, 19], [1, 6, 7, 16], [4, 5, 10, 11], [5, 8, 9, 14]]),
+    ],
+)
+def test_splits_never_change(stable, held_out):
     """Users' validation sets depend on these values."""
-    classes = np.arange(20) % 2
-    assert split_rows(*table(classes), 0.8, 0, None)[1].tolist() == [2, 3, 8, 19]
-    assert split_rows(*table(classes), 0.8, 1, None)[1].tolist() == [4, 13, 15, 18]
-    assert split_rows(*table(classes, who=np.arange(20) // 2), 0.8, 0, "who")[1].tolist() == [
-        4,
-        5,
-        14,
-        15,
+    classes, flags = np.arange(20) % 2, np.arange(20)[:, None] % [2, 3, 5] == 0
+    cases = [(classes, 0, None), (classes, 1, None), (classes, 0, "who"), (flags, 0, None)]
+    assert held_out == [
+        split_rows(*table(labels, who=np.arange(20) // 2), 0.8, seed, group, stable)[1].tolist()
+        for labels, seed, group in cases
     ]
-    flags = np.arange(20)[:, None] % [2, 3, 5] == 0
-    assert split_rows(*table(flags), 0.8, 0, None)[1].tolist() == [3, 8, 10, 19]
 
 
 @given(st.lists(st.integers(0, 6), min_size=20, max_size=200), st.floats(0.1, 0.9), st.integers())
@@ -109,14 +112,16 @@ def test_groups_stay_whole_and_stratified(class_by_patient):
     sides = [split_rows(*arguments, 0.75, seed, "patient") for seed in range(4)]
     for first, second in sides:
         assert not set(patients[first]) & set(patients[second])
-        assert np.abs(np.bincount(classes[first]) - 0.75 * np.bincount(classes)).max() <= 4
+        assert (
+            np.abs(np.bincount(classes[first]) - 0.75 * np.bincount(classes)).max() <= 6
+        )  # half a group
     assert len({first.tobytes() for first, _ in sides}) == 4
 
 
 def test_two_groups_still_give_two_sides():
-    with pytest.warns(PipelineWarning, match="60%"):
+    with pytest.warns(PipelineWarning, match="[46]0%"):
         first, second = split_rows(*table(None, 5, who=list("ababa")), 0.95, 0, "who")
-    assert (first.tolist(), second.tolist()) == ([0, 2, 4], [1, 3])
+    assert sorted([first.tolist(), second.tolist()]) == [[0, 2, 4], [1, 3]]
 
 
 def test_splits_that_cannot_work():

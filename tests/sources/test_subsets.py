@@ -46,10 +46,10 @@ def test_a_stable_group_keeps_its_side_when_its_column_changes_type():
     assert held_out(patients)[1::2] == [n + 1 for n in held_out(patients)[::2]]
 
 
-@pytest.mark.parametrize("group", ["path", lambda row: row["path"][-5]])
+@pytest.mark.parametrize("group", [None, "path", lambda row: row["path"][-5]])
 def test_repeated_images_stay_on_one_side(tmp_path, group):
     write(tmp_path, {f"{n}.jpg": b"" for n in range(20)})
-    with pytest.warns(gp.PipelineWarning, match='group="path"'):
+    with pytest.warns(gp.PipelineWarning, match="more than once"):
         pipeline = gp.from_files([*tmp_path.iterdir()] * 3)
     for train, held_out in [pipeline.split(0.5, group=group), *pipeline.folds(2, group=group)]:
         assert len(names(train)) == len(names(held_out)) == 10

@@ -1,30 +1,12 @@
-"""Which of TensorFlow's or Keras's loops is calling, so that a message can name the mistake."""
+"""Reaching the Estimator that is calling an `input_fn`."""
 
 from __future__ import annotations
 
 import inspect
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
-
 from gpupipe.base.lanes import private
-
-# Keras 2's, Keras 3's and our own. None of them is ever saved.
-_STEPS = re.compile("(train|test|predict)_function|(one|multi)_step_on_.*|step")
-
-
-def _functions() -> Iterator[str]:
-    """The names of the functions that are being traced, from the innermost."""
-    graph = tf.compat.v1.get_default_graph()
-    while graph.building_function:
-        yield graph.name
-        graph = graph.outer_graph
-
-
-def in_keras_step() -> bool:
-    return not tf.executing_eagerly() and any(map(_STEPS.fullmatch, _functions()))
 
 
 def around_next_model_fn(around: Callable[[Callable[[], Any]], Any]) -> None:

@@ -26,6 +26,27 @@ MIRRORS_WRONGLY = KERAS_3 and int(keras.version().split(".")[1]) < 10 and keras.
 Model = Any  # a keras.Model, which mypy can't see
 
 
+_RandomLayer: Any = keras.layers.Layer if KERAS_3 else keras.__internal__.layers.BaseRandomLayer
+
+
+class SeededLayer(_RandomLayer):
+    """A layer with a generator of Keras's own, which is seeded as it is made and is not saved."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        if KERAS_3:
+            super().__init__(**kwargs)
+            self._seeds = keras.random.SeedGenerator()
+        else:
+            super().__init__(force_generator=True, **kwargs)
+
+    def _next_seed(self) -> tf.Tensor:
+        if KERAS_3:
+            return tf.random.stateless_uniform(
+                [], tf.cast(self._seeds.next(), tf.int32), 0, 2**62, tf.int64
+            )
+        return self._random_generator.random_uniform([], 0, 2**62, tf.int64)
+
+
 def require_compiled(model: Model) -> None:
     if not (model.compiled if KERAS_3 else private(model, "_is_compiled")):
         raise ValueError("The model has no loss or optimizer yet. Call model.compile(...) first.")

@@ -11,7 +11,7 @@ from gpupipe.base import bridge
 from gpupipe.base.tracing import traced
 from gpupipe.decoding import resize
 from gpupipe.decoding.graph import jpeg, png
-from gpupipe.decoding.graph.pixels import convert
+from gpupipe.decoding.graph.pixels import convert, with_ink_shown
 from gpupipe.decoding.libraries.integrity import JPEG_MAGIC
 from gpupipe.decoding.options import DecodeOptions
 from gpupipe.decoding.resize import Cut
@@ -71,17 +71,18 @@ def _jpeg(decode: DecodeOptions, data: tf.Tensor, tries: tf.Tensor | None) -> Cu
 
 def png_pixels(decode: DecodeOptions, data: tf.Tensor, header: png.Header) -> tf.Tensor:
     def decoded(dtype: tf.DType, channels: int) -> tf.Tensor:
-        return convert(decode, tf.io.decode_png(data, channels, dtype))
+        pixels = tf.io.decode_png(data, channels, dtype)
+        return convert(decode, with_ink_shown(pixels) if channels > colors else pixels)
 
     # libpng's own conversions use other weights for grey, and cut 16 bits without rounding.
     colors = max(decode.channels, 3)
-    ways = [
-        functools.partial(decoded, dtype, channels)
-        for dtype in (tf.uint8, tf.uint16)
-        for channels in (colors, 1 if decode.channels == 1 else colors)
-    ]
-    is_grey, is_deep = tf.equal(header.color_type % 4, png.GREY), header.bits > 8
-    return tf.switch_case(2 * tf.cast(is_deep, tf.int32) + tf.cast(is_grey, tf.int32), ways)
+    counts = sorted({1 if decode.channels == 1 else colors, colors, 4})
+    types = [tf.uint8] if decode.refuses_deep_files else [tf.uint8, tf.uint16]
+    ways = [functools.partial(decoded, dtype, count) for dtype in types for count in counts]
+    is_grey = tf.equal(header.color_type, png.GREY)
+    has_alpha = (header.color_type >= 4) | png.has_chunk(data, "tRNS")
+    way = tf.where(has_alpha, len(counts) - 1, tf.where(is_grey, 0, counts.index(colors)))
+    return tf.switch_case(len(counts) * tf.cast(header.bits > 8, tf.int32) + way, ways)
 
 
 def _png(decode: DecodeOptions, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
@@ -90,7 +91,9 @@ def _png(decode: DecodeOptions, data: tf.Tensor, tries: tf.Tensor | None) -> Cut
     def whole() -> Cut:
         return resize.cut_from(decode, png_pixels(decode, data, header), tf.constant(1), tries)
 
-    possible = header.is_whole & (header.pixels <= decode.max_pixels) & ~png.has_exif(data)
+    possible = header.is_whole & (header.pixels <= decode.max_pixels) & ~png.has_chunk(data, "eXIf")
+    if decode.refuses_deep_files:
+        possible &= header.bits <= 8
     if decode.channels == 4:
         possible &= header.bits >= 8  # for fewer, TensorFlow adds an alpha that is not opaque
     return tf.cond(possible, whole, lambda: declined(decode))

@@ -13,16 +13,12 @@ from gpupipe.decoding.libraries.integrity import JPEG_MAGIC
 _START_OF_SCAN, _END_OF_IMAGE, _EXIF = 0xDA, 0xD9, 0xE1
 _ENDING = [_START_OF_SCAN, _END_OF_IMAGE]
 _REDUCTIONS = (2, 4, 8)
-_ORIENTATION_TAG = 0x0112
+_EXIF_NAME, _ORIENTATION_TAG = b"Exif\0\0", 0x0112
 
 # In scan data, FF is followed by 00 or by a restart marker. Anything else ends the scan.
 _ENDS_SCAN = np.array([code != 0 and not 0xD0 <= code <= 0xD7 for code in range(256)])
 # Tables, comments and further scans may come between the scans of a progressive file.
 _BETWEEN_SCANS = np.isin(np.arange(256), [0xC4, 0xDA, 0xDB, 0xDD, 0xFE])
-
-
-def _bytes(data: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tf.io.decode_raw(data, tf.uint8), tf.int32)
 
 
 def _markers(data: tf.Tensor) -> tf.Tensor:
@@ -57,7 +53,7 @@ def inspect(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         before_trailer = out_of_line(lambda: _is_whole_before_trailer(data))
         return tf.cond(
             tf.cond(ends_well, lambda: ends_well, before_trailer),
-            lambda: (exif_orientation(data), shape()),
+            lambda: (exif_orientation(_own_exif(data)), shape()),
             lambda: (tf.constant(0), tf.zeros([3])),
         )
 
@@ -66,32 +62,50 @@ def inspect(data: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     )
 
 
+def _segment(data: tf.Tensor, with_exif: bool) -> tf.Tensor:
+    """Where the first picture's scan starts or, `with_exif`, any EXIF segment before that."""
+    length = tf.strings.length(data)
+
+    def text(at: tf.Tensor, count: int) -> tf.Tensor:
+        return tf.strings.substr(data, tf.minimum(at, length), count)
+
+    def header(at: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.io.decode_raw(text(at, 4), tf.uint8, fixed_length=4), tf.int32)
+
+    def goes_on(at: tf.Tensor) -> tf.Tensor:
+        is_exif = tf.equal(header(at)[1], _EXIF) & tf.equal(text(at + 4, 6), _EXIF_NAME)
+        is_wanted = tf.equal(header(at)[1], _START_OF_SCAN) | (is_exif & with_exif)
+        return (at < length) & ~(tf.equal(header(at)[0], 0xFF) & is_wanted)
+
+    def step(at: tf.Tensor) -> list[tf.Tensor]:
+        first, code, high, low = tf.unstack(header(at), 4)
+        # Decoders pass over fill bytes and stray ones between segments.
+        is_marker = tf.equal(first, 0xFF) & (code > 0) & (code < 0xFF)
+        return [at + tf.where(is_marker, 2 + high * 256 + low, 1)]
+
+    return tf.minimum(tf.while_loop(goes_on, step, [2])[0], length)
+
+
 def _is_whole_before_trailer(data: tf.Tensor) -> tf.Tensor:
     """Whether the scans reach an end marker, in a file with more data after it, as phones write.
 
     `checked_jpeg` is more thorough, but it is Python, which a tf.data service can't run.
     """
-    length = tf.strings.length(data)
-    padded = tf.strings.join([data, b"\0" * 4])
-
-    def header(at: tf.Tensor) -> tf.Tensor:
-        return _bytes(tf.strings.substr(padded, tf.minimum(at, length), 4))
-
-    def before_scan(at: tf.Tensor) -> tf.Tensor:
-        return tf.equal(header(at)[0], 0xFF) & tf.not_equal(header(at)[1], _START_OF_SCAN)
-
-    (scan,) = tf.while_loop(
-        before_scan, lambda at: [at + 2 + header(at)[2] * 256 + header(at)[3]], [2]
-    )
-    codes = _markers(tf.strings.substr(padded, tf.minimum(scan, length), -1))
+    codes = _markers(tf.strings.substr(data, _segment(data, with_exif=False), -1))
     others = tf.boolean_mask(codes, ~tf.gather(_BETWEEN_SCANS, codes))
-    return tf.equal(header(scan)[0], 0xFF) & tf.equal(tf.reduce_sum(others[:1]), _END_OF_IMAGE)
+    return tf.equal(tf.reduce_sum(others[:1]), _END_OF_IMAGE)
 
 
-def exif_orientation(data: tf.Tensor) -> tf.Tensor:
-    head = tf.strings.substr(data, 0, 1 << 20)
-    parts = tf.raw_ops.StringSplitV2(input=[head], sep=b"Exif\0\0", maxsplit=1).values
-    block = tf.strings.reduce_join(tf.strings.substr(parts[1:], 0, 1 << 16))
+def _own_exif(data: tf.Tensor) -> tf.Tensor:
+    """A thumbnail, or a second picture that follows in the file, may have another."""
+    start = tf.minimum(_segment(data, with_exif=True) + 4, tf.strings.length(data))
+    return tf.strings.substr(data, start, 1 << 16)
+
+
+def exif_orientation(exif: tf.Tensor) -> tf.Tensor:
+    """Of an EXIF block that begins with its name. Anything else gives 1."""
+    is_exif = tf.equal(tf.strings.substr(exif, 0, len(_EXIF_NAME)), _EXIF_NAME)
+    block = tf.strings.substr(tf.where(is_exif, exif, _EXIF_NAME), len(_EXIF_NAME), 1 << 16)
     length = tf.strings.length(block)
     byte_worth = tf.where(tf.equal(tf.strings.substr(block, 0, 2), "II"), [1, 256], [256, 1])
 

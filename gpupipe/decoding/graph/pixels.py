@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from gpupipe.decoding.libraries.fallback import HIDDEN_INK, PLAIN_GROUND
 from gpupipe.decoding.options import DecodeOptions
 from gpupipe.transforms.color import luma
 
 OUT_OF_RANGE = "its values lie outside 0 to 1; say which is white with decode(max_value=...)"
 
 
-def convert(decode: DecodeOptions, pixels: tf.Tensor) -> tf.Tensor:
+def convert(decode: DecodeOptions, pixels: tf.Tensor, are_bands: bool = False) -> tf.Tensor:
     """Scale so that white is the type's largest value. Alpha is kept only with 4 channels."""
     dtype, stored = tf.as_dtype(decode.dtype), pixels.shape[2]
-    color = pixels[..., :-1] if stored in (2, 4) and decode.is_picture else pixels
+    is_picture = decode.is_picture and not are_bands
+    color = pixels[..., :-1] if stored in (2, 4) and is_picture else pixels
     own_white = pixels.dtype.max if pixels.dtype.is_integer else 1.0
     white = decode.max_value or own_white
     color = _scale(color, min(white, 255) if pixels.dtype == tf.uint8 else white, dtype)
-    if not decode.is_picture:
+    if not is_picture:
         return color
     if decode.channels == 1 and color.shape[2] == 3:
         color = tf.cast(luma(tf.cast(color, tf.float32)) + 0.5, dtype)
@@ -28,6 +30,32 @@ def convert(decode: DecodeOptions, pixels: tf.Tensor) -> tf.Tensor:
     if stored in (2, 4):
         return tf.concat([color, _scale(pixels[..., -1:], own_white, dtype)], 2)
     return tf.concat([color, tf.zeros_like(color[..., :1]) + dtype.max], 2)
+
+
+def with_ink_shown(pixels: tf.Tensor) -> tf.Tensor:
+    """RGBA as RGB. A drawing in the very colour of its clear ground goes on white, or on black."""
+    colour, alpha, white = pixels[..., :3], pixels[..., 3], float(pixels.dtype.max)
+    is_ground = tf.equal(alpha, tf.reduce_min(alpha))
+
+    def judged() -> tf.Tensor:
+        values = tf.cast(colour, tf.float32)
+        ground = tf.reshape(values, [-1, 3])[tf.argmax(tf.reshape(is_ground, [-1]))]
+        is_alike = tf.cast(tf.reduce_max(tf.abs(values - ground), 2) <= white / 32, tf.float32)
+        in_ground = tf.cast(is_ground, tf.float32)
+        of_ground, of_rest = (
+            tf.reduce_sum(is_alike * part) / tf.reduce_sum(part)
+            for part in (in_ground, 1 - in_ground)
+        )
+
+        def on_paper() -> tf.Tensor:
+            paper = tf.where(tf.reduce_mean(ground) < white / 2, white, 0.0)
+            cover = tf.cast(alpha[..., None], tf.float32) / white
+            return tf.cast(values * cover + paper * (1 - cover) + 0.5, pixels.dtype)
+
+        is_hidden = (of_ground >= PLAIN_GROUND) & (of_rest >= HIDDEN_INK)
+        return tf.cond(is_hidden, on_paper, lambda: colour)
+
+    return tf.cond(tf.reduce_all(is_ground), lambda: colour, judged)
 
 
 def _scale(pixels: tf.Tensor, white: float, dtype: tf.DType) -> tf.Tensor:

@@ -24,7 +24,7 @@ from gpupipe.decoding.options import DecodeOptions
 from gpupipe.sources.reading import PROBLEM, Sample
 from gpupipe.transforms import crops
 
-_HANDLED = ("size", "fit", "on_error", "max_pixels", "annotated")
+_HANDLED = ("size", "fit", "on_error", "max_pixels", "annotated", "unasked")
 _USUAL = {
     "channels": 3,
     "dtype": "uint8",

@@ -28,8 +28,8 @@ def header(data: tf.Tensor) -> Header:
     return Header(tf.reduce_prod(sides), head[24], head[25], is_whole)
 
 
-def has_exif(data: tf.Tensor) -> tf.Tensor:
-    """The chunk lies before or after the pixels, so only the ends of the file are searched."""
+def has_chunk(data: tf.Tensor, name: str) -> tf.Tensor:
+    """Whether it may have one. Those lie before or after the pixels, so the ends are searched."""
     reach = 1 << 17
     ends = tf.strings.substr(data, [0, tf.maximum(tf.strings.length(data) - reach, 0)], [reach] * 2)
-    return tf.size(tf.raw_ops.StringSplitV2(input=ends, sep="eXIf", maxsplit=1).values) > 2
+    return tf.size(tf.raw_ops.StringSplitV2(input=ends, sep=name, maxsplit=1).values) > 2

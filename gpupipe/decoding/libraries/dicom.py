@@ -30,7 +30,9 @@ def read_dicom(data: bytes, max_pixels: int, *, windowed: bool) -> StoredImage:
         header.file_meta.TransferSyntaxUID = "1.2.840.10008.1.2" + ("" if is_implicit else ".1")
     if not any(key in header for key in _PIXEL_KEYS):
         raise UnreadableImage("DICOM without pixel data")
-    check_size(int(header.Rows), int(header.Columns), max_pixels)
+    check_size(
+        int(header.Rows), int(header.Columns), max_pixels, int(header.get("SamplesPerPixel") or 1)
+    )
     values = _first_frame(pydicom, header)
     bits = int(header.get("BitsStored") or header.BitsAllocated)
     white = 2**bits - 1

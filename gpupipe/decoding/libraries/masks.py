@@ -2,27 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from gpupipe.decoding.libraries.stored_image import StoredImage, UnreadableImage
 
+Colour = tuple[int, int, int]
+Key = int | Colour  # of `mask_values`
+
+BLACK, WHITE = (0, 0, 0), (255, 255, 255)
 _FIX = "save it as a grey or palette PNG whose values are the class numbers"
 # JPEG's ringing stays under half of this, so values so far apart can be told from each other.
 _SAFE_GAP = 100
+_BLOCK = 8  # a JPEG's. One that lies wholly inside a region comes back flat.
+_MOST_COLOURS = 256
 
 
-def mask_of(image: StoredImage, listed: Sequence[int], notify: Callable[[str], None]) -> np.ndarray:
-    values = image.values
-    if image.colours is None and values.shape[2] in (2, 4):
-        values = _without_alpha(values[..., :-1], values[..., -1:], image.white, notify)
-    if (values[..., 1:] != values[..., :1]).any():
-        kind = f"of {values.shape[2]} different bands" if image.colours else "in colour"
-        raise UnreadableImage(f"a mask {kind}; {_FIX}")
-    mask = np.ascontiguousarray(values[..., 0])
+def has_colours(keys: Sequence[Key]) -> bool:
+    return any(isinstance(key, tuple) for key in keys)
+
+
+def packed(keys: Sequence[Key] | np.ndarray) -> np.ndarray:
+    """One number for each colour. A plain number among keys is a grey."""
+    if not isinstance(keys, np.ndarray):
+        keys = np.array([np.broadcast_to(key, 3) for key in keys])
+    red, green, blue = (keys[..., band].astype(np.int32) for band in range(3))
+    return red << 16 | green << 8 | blue
+
+
+def mask_of(image: StoredImage, listed: Sequence[Key]) -> np.ndarray:
+    """Its stored values. If `listed` has colours, each pixel's place in that list."""
+    values, in_colour = _drawn(image), has_colours(listed)
+    if in_colour and image.palette is not None:
+        values = image.palette[values[..., 0], :3]
+    if values.shape[2] > 1 and not (in_colour and values.shape[2] == 3):
+        if image.colours or values.shape[2] != 3:
+            raise UnreadableImage(f"a mask of {values.shape[2]} different bands; {_FIX}")
+        raise UnreadableImage(f"a mask in colour. {how_to_list(sorted(colours_in(image)))}")
     if image.lossy:
-        mask = _restored(mask, image.format, listed, notify)
+        keys = np.array([np.broadcast_to(key, 3) for key in listed or (0, 255)])
+        places = _nearest(values, keys, image.format)
+        values = (places if in_colour else keys[places, 0].astype(values.dtype))[..., None]
+    elif in_colour:
+        values = _places(np.broadcast_to(values, (*values.shape[:2], 3)), listed)[..., None]
+    mask = np.ascontiguousarray(values[..., 0])
     if mask.dtype in (np.uint8, np.uint16):
         return mask
     if (mask != np.rint(mask)).any() or np.abs(mask.astype(np.float64)).max() >= 2**31:
@@ -30,40 +55,138 @@ def mask_of(image: StoredImage, listed: Sequence[int], notify: Callable[[str], N
     return mask.astype(np.int32)
 
 
-def _without_alpha(
-    colour: np.ndarray, alpha: np.ndarray, opaque: float, notify: Callable[[str], None]
-) -> np.ndarray:
+def how_to_list(colours: Sequence[Colour]) -> str:
+    numbered = {colour: number for number, colour in enumerate(colours[:32])}
+    text = str(numbered)[:-1] + ", ..." * (len(colours) > 32) + "}"
+    return f"Say which class each colour is, as in decode(mask_values={text})"
+
+
+def is_plain(image: StoredImage) -> bool:
+    """Whether it shows that its set stores class numbers. An empty RGB file doesn't."""
+    values = _drawn(image)
+    is_telling = image.values.shape[2] == 1 or values.any()
+    return not image.lossy and values.shape[2] != 3 and bool(is_telling)
+
+
+def colours_in(image: StoredImage) -> Counter[Colour]:
+    """The colours that were drawn, with how much of each. After loss, only whole regions count."""
+    values = _drawn(image)
+    pixels = _flat_blocks(values, 2) if image.lossy else values.reshape(-1, values.shape[2])
+    numbers = packed(np.broadcast_to(pixels, (len(pixels), 3)))
+    starts = np.flatnonzero(np.diff(numbers, prepend=-1))  # a run's first pixel stands for it
+    found, counts = np.unique(numbers if image.lossy else numbers[starts], return_counts=True)
+    commonest = np.argsort(-counts, kind="stable")[:_MOST_COLOURS]
+    pairs = zip(found[commonest].tolist(), counts[commonest].tolist(), strict=True)
+    return Counter({(n >> 16, n >> 8 & 255, n & 255): count for n, count in pairs})
+
+
+def levels_of(seen: Counter[Colour]) -> list[Colour]:
+    """The colours that lossy masks were drawn in. Loss moves a whole region by a few levels."""
+    levels: list[Colour] = []
+    for colour, _ in seen.most_common():
+        colour = next((pure for pure in (BLACK, WHITE) if _gap(pure, colour) < 8), colour)
+        levels += [colour] * all(_gap(colour, level) > _SAFE_GAP / 4 for level in levels)
+    # Thin lines fill no block.
+    is_grey = all(len(set(level)) == 1 for level in levels)
+    for pure in (BLACK, WHITE) if is_grey else (BLACK,):
+        levels += [pure] * all(_gap(pure, level) >= _SAFE_GAP for level in levels)
+    return sorted(levels)
+
+
+def _gap(one: Sequence[int], other: Sequence[int]) -> int:
+    return max(abs(int(a) - int(b)) for a, b in zip(one, other, strict=True))
+
+
+def _drawn(image: StoredImage) -> np.ndarray:
+    """Without alpha, and with one channel if it is grey."""
+    values = image.values
+    if image.colours is None and values.shape[2] in (2, 4):
+        values = _without_alpha(values[..., :-1], values[..., -1:], image.white)
+    if image.lossy and values.shape[2] == 3 and np.ptp(values, axis=2).max() <= 8:
+        return values[..., 1:2]
+    return values if (values[..., 1:] != values[..., :1]).any() else values[..., :1]
+
+
+def _without_alpha(colour: np.ndarray, alpha: np.ndarray, opaque: float) -> np.ndarray:
     """Drawing programs save a layer's shape as its alpha."""
     if (alpha == opaque).all() or not (colour.any() or alpha.any()):
         return colour
     if (colour == colour[0, 0]).all():
-        notify("it has one colour, so its alpha channel is read as the mask")
         return alpha
     clear = alpha[..., 0] == 0
-    hidden, shown = np.unique(colour[clear]), np.unique(colour[~clear])
-    if clear.any() and not clear.all() and (len(hidden) > 1 or (hidden[0] and hidden[0] in shown)):
-        raise UnreadableImage(f"its alpha channel and its colours show different shapes; {_FIX}")
+    if clear.any() and not clear.all():
+        ground = colour[clear][0]
+        is_shown = ground.any() and (colour[~clear] == ground).all(axis=1).any()
+        if is_shown or (colour[clear] != ground).any():
+            raise UnreadableImage(
+                f"its alpha channel and its colours show different shapes; {_FIX}"
+            )
     return colour
 
 
-def _restored(
-    mask: np.ndarray, format: str, listed: Sequence[int], notify: Callable[[str], None]
-) -> np.ndarray:
-    """Lossy compression scatters values around each edge. Each goes to the nearest listed one."""
-    cause = f"it was saved with loss ({format}), which changes the values near each edge"
-    if not listed:
-        notify(
-            f"{cause}. Save masks as PNG, or for black and white ones give "
-            "decode(mask_values={0: 0, 255: 1})"
+def _places(colours: np.ndarray, listed: Sequence[Key]) -> np.ndarray:
+    keys, numbers = packed(listed), packed(colours)
+    order = np.argsort(keys)
+    places = order[np.searchsorted(keys, numbers, sorter=order).clip(max=len(keys) - 1)]
+    if (strays := keys[places] != numbers).any():
+        found = tuple(colours[strays][0].tolist())
+        raise UnreadableImage(
+            f"it has the colour {found}, beside {listed!s:.100}. Give each colour its class with "
+            "decode(mask_values=...)"
         )
-        return mask
-    wanted = np.array(sorted(listed))
-    nearest = wanted[np.searchsorted((wanted[1:] + wanted[:-1]) / 2, mask)]
-    if (np.diff(wanted) < _SAFE_GAP).any():
-        raise UnreadableImage(f"{cause}, and mask_values are too close to tell apart; {_FIX}")
-    # Ringing is scattered. A whole 3 × 3 block far from any listed value is another class.
-    far = np.abs(mask - nearest) > _SAFE_GAP / 3
+    return places.astype(np.uint16)
+
+
+def _flat_blocks(values: np.ndarray, tolerance: int) -> np.ndarray:
+    """The value of each block that has only one: `[blocks, channels]`."""
+    rows, columns = (side // _BLOCK for side in values.shape[:2])
+    shape = (rows, _BLOCK, columns, _BLOCK, values.shape[2])
+    blocks = values[: rows * _BLOCK, : columns * _BLOCK].reshape(shape)
+    low, high = blocks.min(1).min(2), blocks.max(1).max(2)
+    return blocks[:, _BLOCK // 2, :, _BLOCK // 2][(high - low <= tolerance).all(axis=2)]
+
+
+def _nearest(values: np.ndarray, keys: np.ndarray, format: str) -> np.ndarray:
+    """Lossy compression scatters values around each edge. Each goes to the nearest of `keys`."""
+    cause = f"it was saved with loss ({format}), which changes the values near each edge"
+    if any(_gap(a, b) < _SAFE_GAP for n, a in enumerate(keys) for b in keys[:n]):
+        raise UnreadableImage(f"{cause}, and its classes are too close to tell apart; {_FIX}")
+    is_grey = values.shape[2] == 1
+    # For grey, each of the few possible values is looked at once.
+    pixels = np.arange(int(values.max()) + 1)[:, None] if is_grey else values.astype(np.int32)
+    places = np.zeros(pixels.shape[:-1], np.uint16)
+    least = np.full(pixels.shape[:-1], np.inf)
+    for place, key in enumerate(keys):
+        distance = np.square(pixels - key).mean(axis=-1)
+        places[distance < least] = place
+        least = np.minimum(least, distance)
+    errors = np.sqrt(least).astype(np.float32)
+    if is_grey:
+        places, errors = places[values[..., 0]], errors[values[..., 0]]
+    if _has_unlisted(values, places, errors, is_grey and format == "JPEG"):
+        raise UnreadableImage(
+            f"{cause}, and it shows more than the values {[*map(_spelled, keys)]}. List all that "
+            f"were drawn in decode(mask_values=...), at least {_SAFE_GAP} apart, or {_FIX}"
+        )
+    return places
+
+
+def _spelled(colour: np.ndarray) -> Key:
+    return int(colour[0]) if np.ptp(colour) == 0 else tuple(colour.tolist())
+
+
+def _has_unlisted(
+    values: np.ndarray, places: np.ndarray, errors: np.ndarray, has_exact_blocks: bool
+) -> bool:
+    """Whether something was drawn in it that is none of the keys, and is no mere ringing."""
+    drawn = places.size - np.bincount(places.ravel()).max()
+    if not drawn:
+        return bool(np.ptp(values, axis=(0, 1)).max() > (0 if has_exact_blocks else 4)) or bool(
+            errors.max() > _SAFE_GAP / 3
+        )
+    far = errors > _SAFE_GAP / 3
     far = far[2:] & far[1:-1] & far[:-2]
-    if (far[:, 2:] & far[:, 1:-1] & far[:, :-2]).any():
-        raise UnreadableImage(f"{cause}, and it has a region that mask_values doesn't list; {_FIX}")
-    return nearest.astype(mask.dtype)
+    if (far[:, 2:] & far[:, 1:-1] & far[:, :-2]).any() or (errors > _SAFE_GAP).sum() > drawn / 4:
+        return True
+    flat, counts = np.unique(_flat_blocks(values, 0), return_counts=True)
+    return has_exact_blocks and bool((np.diff(flat[counts >= 4]) < _SAFE_GAP / 2).any())

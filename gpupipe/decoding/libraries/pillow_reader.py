@@ -19,9 +19,13 @@ from PIL import Image
 
 from gpupipe.decoding.libraries.integrity import JPEG_MAGIC, PNG_MAGIC, checked_jpeg, checked_png
 from gpupipe.decoding.libraries.stored_image import StoredImage, UnreadableImage, check_size
+from gpupipe.sources.listing import plugin_formats
 
-# Pillow's other readers are left out, because some start other programs or accept any bytes.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "AVIF")
+# Pillow's own other readers are left out, because some start programs or accept any bytes.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "AVIF", "DIB")
+# TGA has no signature, so this is a kind of image that it has, and a depth.
+_TGA = re.compile(rb".[\0\1][\1\2\3\x09-\x0b].{13}[\1\x08\x10\x18\x20]", re.DOTALL)
+_HEIF = re.compile(rb".{4}ftyp(hei[cxms]|hev[cx]|mif1|msf1)", re.DOTALL)
 _WIDTH, _HEIGHT, _ORIENTATION = 256, 257, 274
 _UNDO_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -38,9 +42,20 @@ Image.init()
 
 def identify(data: bytes) -> str:
     """Pillow's name for the format of `data`, told from its first bytes."""
-    for name in _FORMATS:
+    for name in (*_FORMATS, *plugin_formats()):
         accepts = Image.OPEN[name][1] if name in Image.OPEN else None
-        if accepts is not None and accepts(data[:16]) is True:
+        if accepts is not None and len(data) >= 4 and accepts(data[:16]) in (True, 1):
+            return name
+    if _HEIF.match(data):
+        raise UnreadableImage(
+            "HEIC needs a plugin for Pillow. Run pip install pillow-heif, and call "
+            "pillow_heif.register_heif_opener() before the pipeline is made"
+        )
+    if _TGA.match(data):
+        return "TGA"
+    for name in (name for name in plugin_formats() if Image.OPEN[name][1] is None):
+        with contextlib.suppress(Exception):  # such a plugin tells only by failing to open it
+            Image.OPEN[name][0](io.BytesIO(data), "")
             return name
     raise UnreadableImage(f"not an image in a known format: it begins with {data[:12]!r}")
 
@@ -60,16 +75,21 @@ def read_with_pillow(data: bytes, name: str, max_pixels: int) -> StoredImage:
 def _is_lossy(data: bytes, name: str) -> bool:
     if name == "WEBP":
         return b"VP8L" not in data[:4096]
-    return name in ("JPEG", "AVIF")
+    return name in ("JPEG", "AVIF", "HEIF")
 
 
-def read_tiff_page(data: bytes, page: int) -> np.ndarray:
-    """The values of a page whose size has been checked."""
-    return _read(data, "TIFF", sys.maxsize, page).values
+def pillow_frame(head: bytes) -> tuple[int, int, int]:
+    image = Image.OPEN[identify(head)][0](io.BytesIO(head), "")
+    return image.height, image.width, _orientation(image)
 
 
-def _read(data: bytes, name: str, max_pixels: int, page: int = 0) -> StoredImage:
-    image = _open(data, name, max_pixels, page)
+def read_first_page(data: bytes) -> np.ndarray:
+    """The values of a TIFF whose size has been checked."""
+    return _read(data, "TIFF", sys.maxsize).values
+
+
+def _read(data: bytes, name: str, max_pixels: int) -> StoredImage:
+    image = _open(data, name, max_pixels)
     if name == "PPM" and data[1:2] in b"2356":
         return _read_netpbm(data, image)
     layout = _layout(image)
@@ -89,7 +109,7 @@ def _read(data: bytes, name: str, max_pixels: int, page: int = 0) -> StoredImage
     elif layout == "LA;16B":
         values, bits = np.asarray(image).view(">u2").astype(np.uint16), 16
     elif is_deep_colour:
-        values, bits = _with_low_bytes(image, _open(data, name, max_pixels, page), layout), 16
+        values, bits = _with_low_bytes(image, _open(data, name, max_pixels), layout), 16
     elif image.mode.startswith("I;16"):
         values, bits = np.asarray(image).astype(np.uint16), 16
     elif image.mode in ("I", "F"):
@@ -110,12 +130,11 @@ def _read(data: bytes, name: str, max_pixels: int, page: int = 0) -> StoredImage
     )
 
 
-def _open(data: bytes, name: str, max_pixels: int, page: int) -> Any:
+def _open(data: bytes, name: str, max_pixels: int) -> Any:
     # `Image.open` would apply Pillow's own pixel limit, which is global.
     image: Any = Image.OPEN[name][0](io.BytesIO(data), "")
     check_size(image.height, image.width, max_pixels)
     if name == "TIFF":  # loading checks that limit too, unless the pixels are already allocated
-        image.seek(page)
         image.im = Image.new(image.mode, (image.tag_v2[_WIDTH], image.tag_v2[_HEIGHT]), None).im
     read = image.fp.read if name == "JPEG" else getattr(image, "load_read", None)
 
@@ -158,7 +177,7 @@ def _orientation(image: Any) -> int:
 
 def _layout(image: Any) -> str:
     """Pillow's "raw mode": how the file lays out a pixel."""
-    arguments = image.tile[0][3] if image.tile else ""
+    arguments = image.tile[0][3] if getattr(image, "tile", None) else ""
     first = arguments[0] if isinstance(arguments, tuple) and arguments else arguments
     return first if isinstance(first, str) else ""
 

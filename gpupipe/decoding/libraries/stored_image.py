@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpupipe.base import limits
+
 
 class UnreadableImage(Exception):
     """The bytes are no usable image. The text is the reason, without the file's name."""
@@ -24,14 +26,16 @@ class StoredImage:
     colours: int | None = None
     lossy: bool = False
     unread: str = ""  # what else the file holds, in words for a warning
+    planes: int = 1  # further grey pages like it, which may be bands or slices, and this one
 
 
-def check_size(height: int, width: int, max_pixels: int) -> None:
+def check_size(height: int, width: int, max_pixels: int, bands: int = 1) -> None:
     """Refuse an image by its header, before its pixels take any memory."""
     if height <= 0 or width <= 0:
         raise UnreadableImage(f"its header gives a size of {width} x {height}")
-    if height * width > max_pixels:
+    if (count := limits.weighed(height, width, bands)) > max_pixels:
+        how = f" (with its {bands} bands, every {limits.BANDS_TO_A_PIXEL} of which count once)"
         raise UnreadableImage(
-            f"{height * width:,} pixels is over the limit of {max_pixels:,}; "
-            "raise decode(max_pixels=...)"
+            f"{count:,} pixels{how * (count > height * width)} is over the limit of "
+            f"{max_pixels:,}; raise decode(max_pixels=...)"
         )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib.util
 import io
+import itertools
 import logging
 import struct
 from typing import Any
@@ -16,12 +17,13 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
-from gpupipe.decoding.libraries.pillow_reader import read_tiff_page
+from gpupipe.decoding.libraries.pillow_reader import read_first_page
 from gpupipe.decoding.libraries.stored_image import StoredImage, UnreadableImage, check_size
 from gpupipe.errors import import_extra
 
 _MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"II\0*", b"MM*\0")
 _PLAIN_MODELS = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
+_SENSOR_MODELS = (PHOTOMETRIC.CFA, PHOTOMETRIC.LINEAR_RAW)
 _JPEGS = (COMPRESSION.JPEG, COMPRESSION.OJPEG)
 _OWN_COMPRESSIONS = (1, 8, 32773, 32946, 34925)  # tifffile's: none, Deflate, PackBits and LZMA
 # Fax, LZW, JPEG, Deflate, PackBits, ThunderScan, LZMA and Zstandard.
@@ -41,8 +43,13 @@ def read_tiff(data: bytes, max_pixels: int, channels: int | None) -> StoredImage
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         if not file.pages:
             raise UnreadableImage("truncated TIFF: it has no pages")
-        first, *others = (page.aspage() for page in file.pages)
-        check_size(first.imagelength, first.imagewidth, max_pixels)
+        first = _picture(file)
+        others = [page.aspage() for page in file.pages if page.offset != first.offset]
+        check_size(first.imagelength, first.imagewidth, max_pixels, first.samplesperpixel)
+        if first.is_tiled:  # a tile is decoded whole, however little of it lies in the image
+            check_size(
+                first.tilelength, first.tilewidth, max(max_pixels, 2**24), first.samplesperpixel
+            )
         # Thumbnails, the levels of a pyramid and transparency masks repeat the picture.
         pages = [first, *(page for page in others if not (page.is_reduced or page.is_mask))]
         alike = [page for page in pages if (page.shaped, page.dtype) == (first.shaped, first.dtype)]
@@ -52,10 +59,38 @@ def read_tiff(data: bytes, max_pixels: int, channels: int | None) -> StoredImage
         in_rows = file.is_shaped and narrow and bands == len(alike) and bands != channels
         asked = bands == channels or (channels not in (None, 1, 3, 4) and bands > 1)
         used = alike if in_rows or asked else [first]
-        check_size(first.imagelength * len(used), first.imagewidth, max_pixels)
+        check_size(
+            first.imagelength * len(used), first.imagewidth, max_pixels, first.samplesperpixel
+        )
         planes = [_values(page, data) for page in used]
         values = np.stack(planes)[..., 0] if in_rows else np.dstack(planes)
         return _described(file, first, values, len(used), len(pages), len(alike))
+
+
+def tiff_frame(data: bytes) -> tuple[int, int, int]:
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        page = _picture(file)
+        return page.imagelength, page.imagewidth, _orientation(file, page)
+
+
+def _picture(file: Any) -> Any:
+    """The first page, unless that is a thumbnail, as in a camera's files."""
+    first = file.pages[0].aspage()
+    inner = [page.aspage() for page in first.pages or ()]
+    if any(page.photometric in _SENSOR_MODELS for page in (first, *inner)):
+        raise UnreadableImage(
+            "a camera's raw file, of which only a preview could be read; develop it to JPEG or TIFF"
+        )
+    whole = (page.aspage() for page in file.pages) if first.is_reduced else ()
+    later = itertools.islice((page for page in whole if not (page.is_reduced or page.is_mask)), 1)
+    pages = (first, *(page for page in inner if not page.is_mask), *later)
+    return max(pages, key=lambda page: page.imagelength * page.imagewidth)
+
+
+def _orientation(file: Any, page: Any) -> int:
+    """A camera notes it beside the thumbnail."""
+    found = page.tags.valueof("Orientation") or file.pages[0].aspage().tags.valueof("Orientation")
+    return int(found) if found in range(1, 9) else 1
 
 
 def _described(
@@ -73,20 +108,23 @@ def _described(
     extras = values.shape[2] - colours
     is_alpha = extras == 1 and EXTRASAMPLE.UNSPECIFIED not in page.extrasamples
     is_alpha &= colours == 3 or bool(page.extrasamples)
+    if is_alpha and EXTRASAMPLE.ASSOCALPHA not in page.extrasamples:
+        # Many programs mark any fourth band so. Real alpha is mostly clear or opaque.
+        is_alpha = np.mean((values[..., -1] != 0) & (values[..., -1] != white)) <= 0.5
     hint = f" (decode(channels={alike * page.samplesperpixel}) reads them as bands)"
     lost = f"only {used} of its {pages} pages {'is' if used == 1 else 'are'} read"
-    orientation = page.tags.valueof("Orientation")
     return StoredImage(
         format="TIFF",
         values=values,
         white=white,
         bits=bits,
-        orientation=int(orientation) if orientation in range(1, 9) else 1,
+        orientation=_orientation(file, page),
         palette=palette,
         inverted=inverted,
         colours=colours if used > 1 or (extras and not is_alpha) else None,
         lossy=page.compression in _JPEGS,
         unread=lost + hint * (alike > used) if used < pages else "",
+        planes=alike if values.shape[2] == 1 and bits > 1 else 1,
     )
 
 
@@ -104,7 +142,7 @@ def _values(page: Any, data: bytes) -> np.ndarray:
     is_plain &= EXTRASAMPLE.ASSOCALPHA not in page.extrasamples
     if not (has_codecs and is_plain and page.bitspersample in (8, 16, 32, 64)):
         if _suits_pillow(page):
-            values = read_tiff_page(_with_extra_as_alpha(page, data), page.index)
+            values = read_first_page(_as_first_page(page, _with_extra_as_alpha(page, data)))
             if page.dtype.char in "bI":  # Pillow ignores the sign of these
                 values = values.view(page.dtype)
             turned = page.photometric == PHOTOMETRIC.MINISWHITE and page.bitspersample <= 8
@@ -121,6 +159,13 @@ def _values(page: Any, data: bytes) -> np.ndarray:
         raise UnreadableImage(f"a TIFF of {planes.dtype} values; save real numbers")
     values = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, 2)
     return values.astype(np.uint8) if values.dtype == bool else values
+
+
+def _as_first_page(page: Any, data: bytes) -> bytes:
+    """Pillow can't reach a page that lies inside another."""
+    layout = page.parent.tiff
+    at, pointer = layout.offsetsize, struct.pack(layout.offsetformat, page.offset)
+    return data if data.startswith(pointer, at) else data[:at] + pointer + data[2 * at :]
 
 
 def _with_extra_as_alpha(page: Any, data: bytes) -> bytes:

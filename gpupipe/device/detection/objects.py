@@ -11,7 +11,6 @@ from gpupipe.device.annotations import AnnotationRules, whole_boxes
 from gpupipe.device.detection.tiles import MosaicTiles
 from gpupipe.device.mapping import Mapping
 from gpupipe.device.matrix import Matrix
-from gpupipe.errors import warn
 from gpupipe.transforms.base import Batch, Step, per_sample
 from gpupipe.transforms.detection import Mosaic, RandomIoUCrop, iou_window
 
@@ -25,10 +24,12 @@ def gather_geometry(
     """
     for step in steps:
         if isinstance(step.transform, Mosaic):
-            if "label" in batch:
-                warn(
-                    'Mosaic shows four samples, but "label" stays that of the top left one. '
-                    "To mix classes, use CutMix."
+            if "label" in batch and batch.keys().isdisjoint(
+                {"boxes", "keypoints", "mask", "target"}
+            ):
+                raise ValueError(
+                    'Mosaic shows four samples, but "label" would stay that of the top left one. '
+                    "To mix classes, use CutMix. Otherwise leave the label out."
                 )
             tiles = MosaicTiles.drawn(step, batch, mapping.size, has_instances(batch, rules))
             batch = batch | tiles.coordinates(batch, mapping.size)

@@ -6,6 +6,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib.metadata
 import json
 import math
 import os
@@ -26,9 +28,11 @@ from gpupipe.host.cache.filling import Filling
 from gpupipe.plan import identity
 from gpupipe.plan.cache import Arrays
 
-# Raise it whenever the files or the samples in them would differ. The cache is then filled again.
+# Raise it whenever the files' layout changes. A change to the pixels shows in `_decoder`.
 VERSION = 3
 _CHECKSUMS = "_crc32"
+_DECODING_CODE = ("decoding", "sources", "plan", "host/stages", "transforms")
+_LIBRARIES = ("pillow", "tifffile", "pydicom", "pycocotools")
 
 
 def open_or_fill(root: str, filling: Filling) -> tuple[Arrays, Callable[[np.ndarray], None]]:
@@ -43,8 +47,10 @@ def open_or_fill(root: str, filling: Filling) -> tuple[Arrays, Callable[[np.ndar
     if source.kind == "folder" and Path(root).is_relative_to(source.location):
         raise ValueError(f"cache({root!r}) lies inside the data folder. Choose a path outside it.")
     key, expected = identity.of_cache(filling.plan), {"stamp": stamp, "data": source.fingerprint()}
+    expected["decoder"] = _decoder()
     if source.objects is not None and source.objects.sizes is not None:
-        expected["sizes"] = storage.digest(source.objects.sizes.tobytes())
+        upright = np.asarray(source.objects.upright, bool)
+        expected["sizes"] = storage.digest(source.objects.sizes.tobytes(), upright.tobytes())
     if None in filling.functions:
         warn(
             "A function given to map(cached=True) calls Python or reads a variable or a file, so "
@@ -60,9 +66,31 @@ def open_or_fill(root: str, filling: Filling) -> tuple[Arrays, Callable[[np.ndar
     return dict(store.arrays), store.verify
 
 
+@functools.cache
+def _decoder() -> str:
+    """The libraries' versions, and a digest of the code that makes a cache's samples.
+
+    So no release can forget to say that it has corrected a pixel.
+    """
+    package = Path(__file__).parents[2]
+    files = sorted(path for part in _DECODING_CODE for path in (package / part).rglob("*.py"))
+    versions = {"gpupipe": storage.digest(*(path.read_bytes() for path in files))[:12]}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return ", ".join(
+        f"{name} {v}" for name, v in (versions | {"tensorflow": tf.__version__}).items()
+    )
+
+
+def _file_mode(folder: Path) -> int:
+    """A new folder is its owner's alone. One that is shared stays so when it is refilled."""
+    return folder.stat().st_mode & 0o666
+
+
 def _locked(folder: Path, expected: Mapping[str, Any], filling: Filling) -> _Store:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
         # Reading takes the lock too, or another process could replace half of the files meanwhile.
         with filelock.FileLock(folder / "lock"):
             store = _Store.open(folder, expected)
@@ -70,8 +98,14 @@ def _locked(folder: Path, expected: Mapping[str, Any], filling: Filling) -> _Sto
             if store and not filling.can_decode_any([i for i, _ in store.manifest["skipped"]]):
                 return store
             _clear(folder)
+            _close_older(folder.parent)
             return _fill(folder, expected, filling)
     except OSError as error:
+        if os.path.isdir(folder) and not os.access(folder, os.R_OK | os.X_OK):
+            raise PermissionError(
+                f"The cache in {folder} is another user's. Choose a folder of your own, or if you "
+                "may read the data, ask its owner to share it with chmod -R g+rX."
+            ) from error
         read_only = None if os.access(folder, os.W_OK) else _Store.open(folder, expected)
         if read_only is None:
             raise OSError(
@@ -79,6 +113,13 @@ def _locked(folder: Path, expected: Mapping[str, Any], filling: Filling) -> _Sto
                 f"Can't write cache({str(folder.parent)!r}): {error.strerror}. Choose another.",
             ) from error
         return read_only
+
+
+def _close_older(root: Path) -> None:
+    """Earlier versions left their caches readable by everyone."""
+    for folder in root.glob("gpupipe-v[12]-*"):
+        with contextlib.suppress(OSError):
+            folder.chmod(0o700)
 
 
 class _Strings:
@@ -122,7 +163,7 @@ class _Store:
             manifest = json.loads((folder / "manifest.json").read_bytes())
             if manifest.pop("digest") != _digest(manifest):
                 raise ValueError("its manifest has changed")
-            if any(manifest[key] != value for key, value in expected.items()):
+            if any(manifest.get(key) != value for key, value in expected.items()):
                 return None
             store = cls(folder, manifest)
             if zlib.crc32(store.arrays["index"].data) != manifest["index_crc32"]:
@@ -131,7 +172,7 @@ class _Store:
             if any((folder / e["file"]).stat().st_mtime_ns != e["written"] for e in entries):
                 store.verify(np.arange(manifest["count"]))  # copied, or tampered with
         except (OSError, ValueError, LookupError, TypeError, AttributeError, DataError) as error:
-            if isinstance(error, DataError) or (folder / "manifest.json").exists():
+            if isinstance(error, DataError) or os.path.exists(folder / "manifest.json"):
                 warn(f"The cache in {folder} is damaged, and is being filled again.")
             return None
         return store
@@ -171,7 +212,7 @@ def _digest(manifest: Mapping[str, Any]) -> str:
 
 
 def _write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
-    with storage.replacing(folder / "manifest.json") as file:
+    with storage.replacing(folder / "manifest.json", _file_mode(folder)) as file:
         file.write(json.dumps({**manifest, "digest": _digest(manifest)}).encode())
 
 
@@ -219,7 +260,10 @@ def _write_arrays(folder: Path, filling: Filling) -> dict[str, Any]:
     }
     count = 0
     with contextlib.ExitStack() as stack:
-        files = {k: stack.enter_context(open(folder / e["file"], "wb")) for k, e in entries.items()}
+        files = {
+            name: stack.enter_context(storage.create(folder / entry["file"], _file_mode(folder)))
+            for name, entry in entries.items()
+        }
         for chunk in filling.chunks():
             sums = np.array(
                 [_checksum(chunk, row) for row in range(len(chunk["index"]))], np.uint32

@@ -9,6 +9,7 @@ functions needs them before. So `Annotate` has three possible places.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -31,7 +32,7 @@ from gpupipe.host.stages.echo import Echo
 from gpupipe.host.stages.order import Order, ShuffleBuffer, SkipDelivered, Visit, WindowDraws
 from gpupipe.host.stages.service import OnService
 from gpupipe.host.stages.user_map import CachedMap, Map
-from gpupipe.plan import probe
+from gpupipe.plan import contents, probe
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
 from gpupipe.sources.reading import DatasetStream
@@ -188,7 +189,9 @@ def _decode(plan: Plan, options: DecodeOptions, payload: Schema) -> Decode:
         options = replace(options, has_target=True, target_scale=scale)
         target = probe.target_decode(plan, options) if payload["target"].becomes_unit else None
     has_python, views = plan.recipe.service is None, plan.augmentation.views if options.crop else 1
-    codecs = Codecs(options, source, probe.mask_type(plan, options), has_python, False)
+    some_masks = functools.partial(probe.payloads, plan, "mask")
+    masks = contents.mask_format(source, options.mask_values, options.max_pixels, some_masks)
+    codecs = Codecs(options, source, masks, has_python, False)
     probe.first_sample(plan, codecs.look_at)
     # A look at the user's own dataset might use up its first samples.
     is_bare = len(source.payload) == 1 and source.objects is None and source.has_table

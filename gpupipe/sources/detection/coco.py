@@ -23,9 +23,9 @@ from gpupipe.sources.detection.annotations import (
     stated_size,
     turned,
 )
-from gpupipe.sources.detection.images import find_images
 from gpupipe.sources.detection.masks import KINDS, polygons_of
 from gpupipe.sources.files.listed import ListedFiles
+from gpupipe.sources.files.moved import find_images
 from gpupipe.sources.labels import class_names
 from gpupipe.sources.text import read_text
 
@@ -72,15 +72,19 @@ def coco_source(
         image = found.get(_id(entry["image_id"]))
         if image is None:
             orphans.append(f"{place(position)} with image_id {entry['image_id']!r:.40}")
-        elif entry.get("iscrowd") in (1, "1") and not crowd:
-            crowds += 1
-        else:
-            outline = entry.get("segmentation")
-            outline = polygons.get(outline) if isinstance(outline, str) else outline
-            try:
-                image.boxes.append(categories.box(entry, outline))
-            except ValueError as error:
-                image.defect = f"{place(position)} of {path}: {error}"
+            continue
+        # CVAT's exports, known by their attributes, mark every painted mask as a crowd.
+        is_painted = crowd is None and "occluded" in _attributes(entry)
+        is_left_out = entry.get("iscrowd") in (1, "1") and not (crowd or is_painted)
+        crowds += is_left_out
+        if is_left_out and not (crowd is None and masks == "semantic"):
+            continue
+        outline = entry.get("segmentation")
+        outline = polygons.get(outline) if isinstance(outline, str) else outline
+        try:
+            image.boxes.append(categories.box(entry, outline)._replace(wanted=not is_left_out))
+        except ValueError as error:
+            image.defect = f"{place(position)} of {path}: {error}"
     if not entries:
         warn(f'{path} has no "annotations", so every image is read as having no objects.')
     elif len(orphans) == len(entries):
@@ -88,18 +92,22 @@ def coco_source(
     elif orphans:
         warn(f"{path}: annotations that have no image are left out: {listing.some(orphans)}.")
     if crowds and crowd is None:
-        hint = " CVAT marks every painted mask as a crowd." * ("attributes" in entries[0])
         warn(
             f"{path}: crowd boxes are left out ({crowds:,}). Keep them with crowd=True, "
-            f"or silence this with crowd=False.{hint}"
+            "or silence this with crowd=False."
         )
-    numbered = all(key.isascii() and key.isdigit() and len(key) < 19 for key in found)
-    ids = np.array([int(key) for key in found]) if numbered else np.array(list(found), object)
+    first_ids: dict[str, str] = {}
+    for key, image in found.items():
+        first_ids.setdefault(image.path, key)
+        image.upright = _is_from_browser(document, entries)
+    keys = [*first_ids.values()]
+    numbered = all(key.isascii() and key.isdigit() and len(key) < 19 for key in keys)
+    ids = np.array([int(key) for key in keys]) if numbered else np.array(keys, object)
     return annotated_source(
         "coco",
         path,
         folder,
-        list(found.values()),
+        [found[key] for key in keys],
         chosen or tuple(categories.names.values()),
         fields={"image_id": ids},
         keypoint_count=len(categories.points) if categories.has_keypoints else 0,
@@ -184,18 +192,27 @@ def _images(path: str, folder: str, entries: list[_Entry]) -> dict[str, Annotate
             f"{missing[0]}; nor does any other image in {path} exist. "
             "Give the folder that its file names start from as images.",
         )
-    if repeated := [each for each, count in Counter(paths).items() if count > 1]:
-        warn(
-            f"{path}: images that are listed under several ids become several samples, each with "
-            f"only its own objects: {listing.some(repeated)}."
-        )
-    images = [
-        AnnotatedImage(each, size=stated_size(entry.get("height"), entry.get("width")))
-        for each, entry in zip(paths, entries, strict=True)
-    ]
-    for index, reason in missing.items():
-        images[index].defect = f"is listed in {path}, but {reason}"
-    return {_id(entry["id"]): image for entry, image in zip(entries, images, strict=True)}
+    images: dict[str, AnnotatedImage] = {}  # one that is listed under several ids is one sample
+    for index, (each, entry) in enumerate(zip(paths, entries, strict=True)):
+        size = stated_size(entry.get("height"), entry.get("width"))
+        image = images.setdefault(each, AnnotatedImage(each, size=size))
+        if index in missing:
+            image.defect = f"is listed in {path}, but {missing[index]}"
+        elif image.size != size:
+            image.defect = f"is listed twice in {path}, with different sizes"
+    return {_id(entry["id"]): images[each] for entry, each in zip(entries, paths, strict=True)}
+
+
+def _attributes(entry: _Entry) -> _Entry:
+    extras = entry.get("attributes")
+    return extras if isinstance(extras, dict) else {}
+
+
+def _is_from_browser(document: _Entry, entries: list[_Entry]) -> bool:
+    """Label Studio and CVAT show a photo upright, and Label Studio then states its stored size."""
+    info = document.get("info")
+    by_label_studio = isinstance(info, dict) and info.get("contributor") == "Label Studio"
+    return by_label_studio or any("occluded" in _attributes(entry) for entry in entries[:1])
 
 
 class _Categories:
@@ -235,9 +252,9 @@ class _Categories:
                 'its "bbox" must be [x, y, width, height]' + ", with no angle" * rotated
             )
         x, y, width, height = coordinates(bbox)
-        corners, extras = (x, y, x + width, y + height), entry.get("attributes")
+        corners, extras = (x, y, x + width, y + height), _attributes(entry)
         # CVAT turns an ellipse before it paints it, so the box of run lengths is turned already.
-        if isinstance(extras, dict) and extras.get("rotation") and not isinstance(outline, dict):
+        if extras.get("rotation") and not isinstance(outline, dict):
             corners = turned(corners, *coordinates([extras["rotation"]]))
         keypoints = self._keypoints(key, points) if points else None
         return Box(corners, self.names[key], keypoints, outline)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -26,37 +27,42 @@ def coco_tools() -> ModuleType:
 
 @dataclass(frozen=True, eq=False)
 class Outlines(MaskMaker):
-    """Draws as pycocotools does. Where objects overlap, the later one is on top."""
+    """Draws as pycocotools does. Where objects overlap, the smaller one is on top."""
 
     offsets: np.ndarray
     # For each box: a list of polygons, maybe still as JSON, or COCO's run lengths, or None.
     outlines: Sequence[Any]
     values: np.ndarray  # what each box's pixels get
     relative: bool
+    # For some samples: the outline and value of each region that has a class but no box.
+    crowds: Mapping[int, Sequence[tuple[Any, int]]]
 
     def make(self, index: int, height: int, width: int, stored: np.ndarray) -> np.ndarray:
-        mask: np.ndarray = np.zeros((height, width), self.dtype, order="F")  # as pycocotools's
-        for row in range(self.offsets[index], self.offsets[index + 1]):
+        rows, shapes = range(self.offsets[index], self.offsets[index + 1]), []
+        own = [(self.outlines[row], self.values[row]) for row in rows]
+        for number, (outline, value) in enumerate([*own, *self.crowds.get(index, ())], 1):
             try:
-                pixels = self._pixels(self.outlines[row], height, width)
+                if (runs := self._runs(outline, height, width)) is not None:
+                    shapes.append((runs, value))
             except (ValueError, TypeError, LookupError, OverflowError) as error:
-                number = row - self.offsets[index] + 1
                 raise ValueError(f"the segmentation of its object {number}: {error}") from error
-            if pixels is not None:
-                np.copyto(mask, self.values[row], where=pixels.view(bool))
+        tools = coco_tools()
+        mask: np.ndarray = np.zeros((height, width), self.dtype, order="F")  # as pycocotools's
+        for runs, value in sorted(shapes, key=lambda shape: -int(tools.area(shape[0]))):
+            np.copyto(mask, self.dtype(value), where=tools.decode(runs).view(bool))
         return np.ascontiguousarray(mask)
 
-    def _pixels(self, outline: Any, height: int, width: int) -> np.ndarray | None:
+    def _runs(self, outline: Any, height: int, width: int) -> dict[str, Any] | None:
         tools = coco_tools()
         if isinstance(outline, dict):
             counts, size = outline.get("counts", []), outline.get("size")
             if size != [height, width]:
                 raise ValueError(f"its size is {size!r:.40}, not the image's {[height, width]}")
-            if not isinstance(counts, str):
-                if sum(counts) != height * width or min(counts) < 0:
-                    raise ValueError("its run lengths don't add up to the image's size")
-                outline = tools.frPyObjects(outline, height, width)
-            return tools.decode(outline)
+            # pycocotools would leave the pixels beyond the last run as it finds them in memory.
+            lengths = _unpacked(counts) if isinstance(counts, str) else counts
+            if sum(lengths) != height * width or min(lengths) < 0:
+                raise ValueError("its run lengths don't add up to the image's size")
+            return tools.frPyObjects({"size": size, "counts": lengths}, height, width)
         polygons = []
         for numbers in polygons_of(outline):
             points = numbers * ((width, height) if self.relative else 1)
@@ -66,11 +72,22 @@ class Outlines(MaskMaker):
                 polygons.append(points.ravel().tolist())
         if not polygons:
             return None
-        return tools.decode(tools.merge(tools.frPyObjects(polygons, height, width)))
+        return tools.merge(tools.frPyObjects(polygons, height, width))
 
     def digest(self) -> str:
         texts = (each if isinstance(each, str) else json.dumps(each) for each in self.outlines)
         return storage.digest(self.values.tobytes(), (text.encode() for text in texts))
+
+
+def _unpacked(counts: str) -> list[int]:
+    """COCO's text for run lengths: five bits in each letter, lowest first, and a bit for "more"."""
+    lengths: list[int] = []
+    for letters in re.findall("[P-o]{0,7}[0-O]", counts):
+        value = sum(((ord(letter) - 48) & 31) << 5 * place for place, letter in enumerate(letters))
+        value -= (letters[-1] >= "@") << 5 * len(letters)  # the last letter's top bit is the sign
+        # From the fourth on, each is stored as its difference from the one before the last.
+        lengths.append(value + (lengths[-2] if len(lengths) > 2 else 0))
+    return lengths
 
 
 def polygons_of(outline: Any) -> list[np.ndarray]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 import re
 from collections import Counter, defaultdict
@@ -12,7 +13,7 @@ from xml.etree import ElementTree
 
 from gpupipe.base import arguments
 from gpupipe.errors import DataError, warn
-from gpupipe.sources import listing
+from gpupipe.sources import listing, parts
 from gpupipe.sources.detection.annotations import (
     AnnotatedImage,
     Box,
@@ -24,12 +25,16 @@ from gpupipe.sources.detection.annotations import (
     turned,
 )
 from gpupipe.sources.detection.masks import KINDS
+from gpupipe.sources.detection.strays import StrayLabels
 from gpupipe.sources.files.listed import ListedFiles
 from gpupipe.sources.labels import class_names
+from gpupipe.sources.parts import Split
 from gpupipe.sources.text import read_lines, read_text
 
 _MASK_FOLDERS = {"semantic": "SegmentationClass", "instance": "SegmentationObject"}
 _TASKS = ("Main", "Segmentation", "Layout", "Action", "")  # the folders of ImageSets
+# These show a photo upright, and write a box's edges counted from 0.
+_IN_BROWSER = ("CVAT", "Label Studio")
 
 
 @dataclass
@@ -39,12 +44,13 @@ class _Annotation:
     size: tuple[float, float] = (0, 0)
     boxes: list[tuple[Box, bool]] = field(default_factory=list)  # with whether it is difficult
     defect: str | None = None
+    tool: str = ""
 
 
 def voc_source(
     root: Any,
     *,
-    split: str | None = None,
+    split: Split = None,
     classes: Iterable[Any] | None = None,
     difficult: bool | None = None,
     masks: str | None = None,
@@ -70,13 +76,19 @@ def voc_source(
             f"{faulty}. Give the folder that holds Annotations and JPEGImages.",
         )
 
-    if split is None:
-        keys = sorted(images)
+    splits, known = parts.chosen(split), images.keys() | annotations.keys()
+    if splits is None:
+        parts.require_one(root, _declared(root, images))
+    if splits is None or splits == [parts.ALL]:
+        keys, location = sorted(images), root
         if orphans := [each.path for key, each in annotations.items() if key not in images]:
             warn(f"{root}: XML files that have no image are left out: {listing.some(orphans)}.")
     else:
-        keys = _split_keys(root, split, images.keys() | annotations.keys(), masks is not None)
+        each = (_split_keys(root, name, known, masks is not None) for name in splits)
+        keys = list(dict.fromkeys(itertools.chain(*each)))
+        location = f"{root} ({', '.join(splits)})"
     samples, bare, hard = [], [], 0
+    strays = StrayLabels(root, {annotations[key].path for key in images if key in annotations})
     for key in keys:
         paths, annotation = images.get(key, []), annotations.get(key)
         sample = AnnotatedImage(paths[0] if paths else listing.join(folder, f"{key}.jpg"))
@@ -85,8 +97,10 @@ def voc_source(
         elif len(paths) > 1:
             sample.defect = f"shares its name, and so its annotation, with {paths[1]}"
         elif annotation is None:
-            bare.append(sample.path)
+            sample.defect = strays.defect_of(sample.path)
+            bare += [sample.path] * (sample.defect is None)
         else:
+            sample.upright = annotation.tool in _IN_BROWSER
             sample.defect, sample.size = annotation.defect, annotation.size
             sample.boxes = [
                 box._replace(wanted=False) if marked and difficult is False else box
@@ -107,12 +121,27 @@ def voc_source(
         )
     # From every annotation, so that all splits number their classes alike.
     names = {box.name for annotation in annotations.values() for box, _ in annotation.boxes}
-    spellings = Counter(name.casefold().rstrip(".") for name in names)
-    if alike := sorted(name for name in names if spellings[name.casefold().rstrip(".")] > 1):
-        warn(f"{root}: these are read as different classes: {listing.some(alike)}.")
-    location = root if split is None else f"{root} ({split})"
+    spellings = Counter(name.casefold().rstrip(".") for name in names if len(name) > 1)
+    alike = sorted(name for name in names if spellings[name.casefold().rstrip(".")] > 1)
+    if alike and not chosen:
+        raise ValueError(
+            f"{root}: the classes {listing.some(alike)} look like one. Spell them alike in the XML "
+            "files, or if they differ, list all the classes in classes=[...]."
+        )
     listed = chosen or tuple(sorted(names))
     return annotated_source("voc", location, folder, samples, listed, masks=masks)
+
+
+def _declared(root: str, keys: Iterable[str]) -> list[str]:
+    """The splits that ImageSets lists, or that the images' folders are named for."""
+    folders = [listing.join(_subfolder(root, "imagesets"), task) for task in _TASKS]
+    files = [
+        name for each in filter(listing.is_folder, folders) for name in listing.entries(each)[1]
+    ]
+    lists = {listing.stem(name) for name in files if listing.extension(name) == "txt"}
+    tops = {key.partition("/")[0] for key in keys if "/" in key}
+    plain = parts.siblings(filter(parts.part_named, lists))
+    return [*(plain or parts.siblings(lists) or parts.siblings(tops))]
 
 
 def _add_masks(root: str, name: str, samples: Iterable[tuple[str, AnnotatedImage]]) -> None:
@@ -210,8 +239,8 @@ def _read(path: str) -> _Annotation:
             raise ValueError(f"its root is <{document.tag}>, not VOC's <annotation>")
         annotation.filename = document.findtext("filename", "").strip()
         annotation.size = stated_size(*map(document.findtext, ("size/height", "size/width")))
-        objects, from_one = list(document.iter("object")), _counts_from_one(document)
-        annotation.boxes = [_object(element, from_one) for element in objects]
+        annotation.tool = _tool(document)
+        annotation.boxes = [_object(each, annotation.tool) for each in document.iter("object")]
     except DataError as error:
         annotation.defect = f"its annotation {path} {error.reason}"
     except (ElementTree.ParseError, ValueError) as error:
@@ -219,13 +248,17 @@ def _read(path: str) -> _Annotation:
     return annotation
 
 
-def _counts_from_one(document: ElementTree.Element) -> bool:
-    """CVAT and Label Studio write a box's edges, from 0. Each is known by its fixed header."""
-    source = [document.findtext(f"source/{tag}") for tag in ("database", "annotation", "image")]
-    return source != ["Unknown"] * 3 and document.findtext("owner/name") != "Label Studio"
+def _tool(document: ElementTree.Element) -> str:
+    """Each is known by its fixed header."""
+    source = [document.findtext(f"source/{tag}", "") for tag in ("database", "annotation", "image")]
+    if document.findtext("owner/name") == "Label Studio":
+        return "Label Studio"
+    if "roboflow" in source[0].lower():
+        return "Roboflow"
+    return "CVAT" if source == ["Unknown"] * 3 else ""
 
 
-def _object(element: ElementTree.Element, from_one: bool) -> tuple[Box, bool]:
+def _object(element: ElementTree.Element, tool: str) -> tuple[Box, bool]:
     name = plain_name(element.findtext("name", ""))
     edges = [element.findtext(f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")]
     if None in edges:
@@ -236,10 +269,13 @@ def _object(element: ElementTree.Element, from_one: bool) -> tuple[Box, bool]:
     x0, y0, x1, y1 = coordinates(edges)
     # VOC counts pixels from 1 and includes the last. A box of a single point is a stray click, so
     # it is not widened, and is later dropped for having no area.
-    if from_one and (x0, y0) != (x1, y1):
+    mended = None
+    if tool == "Roboflow":  # it adds 1 to the maxima as well, so that they reach the width + 1
+        mended = max(x0 - 1, 0), max(y0 - 1, 0), x1 - 1, y1 - 1
+    if tool not in _IN_BROWSER and (x0, y0) != (x1, y1):
         x0, y0 = max(x0 - 1, 0), max(y0 - 1, 0)
     for extra in element.iterfind("attributes/attribute[name='rotation']"):
         if degrees := coordinates([extra.findtext("value") or 0])[0]:
             x0, y0, x1, y1 = turned((x0, y0, x1, y1), degrees)
     difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
-    return Box((x0, y0, x1, y1), name), difficult
+    return Box((x0, y0, x1, y1), name, mended=mended), difficult

@@ -13,31 +13,38 @@ import numpy as np
 
 from gpupipe.base import arguments
 from gpupipe.errors import DataError, warn
-from gpupipe.sources import listing
+from gpupipe.sources import listing, parts
 from gpupipe.sources.detection import yolo_config
 from gpupipe.sources.detection.annotations import AnnotatedImage, annotated_source, file_named
-from gpupipe.sources.detection.images import find_images
 from gpupipe.sources.detection.masks import KINDS
+from gpupipe.sources.detection.strays import YOLO_LINE, StrayLabels
 from gpupipe.sources.detection.yolo_config import NAME_LISTS, SPLITS, Place, YoloConfig
 from gpupipe.sources.detection.yolo_lines import LineReader, Lines, read_cells
 from gpupipe.sources.files.listed import ListedFiles
+from gpupipe.sources.files.moved import find_images
 from gpupipe.sources.labels import class_names
+from gpupipe.sources.parts import Split
 from gpupipe.sources.text import read_lines
 
-_LABEL_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*\d+(\.0+)?\s+[\d.]+\s")
+_BACKGROUNDS = re.compile(r"background|negative|empty|null|(?<![a-z])(bg|neg)s?(?![a-z])", re.I)
 
 
 def yolo_source(
     root: Any,
     *,
-    split: str | None = None,
+    split: Split = None,
     classes: Iterable[Any] | None = None,
     masks: str | None = None,
 ) -> ListedFiles:
     """The images of one split, or of all. `classes` names the class numbers of the label files."""
     root, masks = listing.absolute(root, "root"), arguments.one_of("masks", masks, KINDS)
     config = yolo_config.find_config(root)
-    images, complete = _images(root, config, split)
+    splits = parts.chosen(split)
+    is_whole = splits is None or splits == [parts.ALL]
+    found = [_images(root, config, name) for name in ([None] if is_whole else splits or ())]
+    images = list({image.path: image for own, _ in found for image in own}.values())
+    if splits is None:
+        parts.require_one(root, _declared(config, images))
     files = _LabelFiles(images)
     if not any(files.paths):
         wanted = _label_paths(images[0].path)[0]
@@ -46,16 +53,13 @@ def yolo_source(
             f"has no label file for any image: {images[0].path} needs {wanted}. "
             "For images without labels, use from_folder.",
         )
-    files.warn_of_mismatches(root, complete)
+    files.check(root, config.folder, all(complete for _, complete in found))
     given = class_names(classes)
     names = _names(root, config, files, given)
     reader = LineReader(names, config.keypoint_shape, keeps_outlines=masks is not None)
     _read_labels(reader, images, files.paths)
 
-    splits = [_split_of(config, image.path) for image in images]
-    if split is None and len(merged := _splits_among(config, images)) > 1:
-        found = " and ".join(sorted(merged))
-        warn(f'{root}: the splits {found} are read as one. To read one alone, give split="train".')
+    folders = [_split_of(config, image.path) for image in images]
     if reader.outlines and not masks:
         warn(
             f"{root}: outlines ({reader.outlines:,}) are read as the boxes around them. "
@@ -66,18 +70,16 @@ def yolo_source(
             f"{root}: what follows the box on {reader.with_extras:,} lines is taken for a "
             "confidence or a track id, and ignored. Every box is kept, however unsure."
         )
-    if config.keypoint_shape[0] and config.keypoint_pairs is None:
-        warn(f"{root} has no flip_idx, so a mirror won't swap left and right keypoints.")
     numbers = tuple(map(str, range(reader.class_count)))
     return annotated_source(
         "yolo",
-        root if split is None else f"{root} ({split})",
+        root if is_whole else f"{root} ({', '.join(splits or ())})",
         config.folder,
         images,
         names or numbers,
-        fields={"split": np.array(splits, object)} if any(splits) else None,
+        fields={"split": np.array(folders, object)} if any(folders) else None,
         keypoint_count=config.keypoint_shape[0],
-        keypoint_pairs=config.keypoint_pairs or (),
+        keypoint_pairs=config.keypoint_pairs,
         relative=True,
         masks=masks,
     )
@@ -100,6 +102,7 @@ def _read_labels(reader: LineReader, images: list[AnnotatedImage], paths: list[s
     """Fill in the images' boxes. One with no label file has none."""
     undecided = []
     for image, path in zip(images, paths, strict=True):
+        image.upright = True  # as Ultralytics reads it
         if path is None:
             continue
         try:
@@ -132,7 +135,7 @@ def _images(root: str, config: YoloConfig, split: str | None) -> tuple[list[Anno
         names = [name for name in names if "images" in name.split("/")] or names
         if split is not None:
             wanted = SPLITS.get(split, split)
-            names = [n for n in names if wanted in (SPLITS.get(p, p) for p in n.split("/")[:-1])]
+            names = [n for n in names if wanted in _splits_in(n)]
             # Darknet, and CVAT's export for it, list a split's images in a file.
             spellings = [split, *(name for name in SPLITS if SPLITS[name] == wanted)]
             listed = file_named(config.folder, *(f"{name}.txt" for name in spellings))
@@ -187,16 +190,30 @@ def _images_at(config: YoloConfig, place: str) -> list[AnnotatedImage]:
     return images
 
 
+def _splits_in(path: str) -> set[str | None]:
+    """Its folders' names, and the splits that they stand for, as CVAT's obj_Train_data does."""
+    folder = posixpath.dirname(path)
+    return {*folder.split("/"), *map(parts.part_named, parts.words_in(folder))}
+
+
 def _split_of(config: YoloConfig, path: str) -> str:
     folders = path.removeprefix(config.folder).split("/")[:-1]
     return next((SPLITS[name] for name in folders if name in SPLITS), "")
 
 
-def _splits_among(config: YoloConfig, images: list[AnnotatedImage]) -> set[str]:
-    """Also those that CVAT spells as Train or obj_Train_data."""
+def _declared(config: YoloConfig, images: list[AnnotatedImage]) -> Iterable[str]:
+    """The splits in the YAML file, in the names of the images' folders, or in Darknet's lists."""
+    every = [place for places in config.splits.values() for place in places]
+    own = {
+        frozenset(place.path for place in places if _is_usable(place, every)): name
+        for name, places in reversed(config.splits.items())
+    }
+    named = [name for paths, name in own.items() if paths]
     folders = {posixpath.dirname(image.path.removeprefix(config.folder)) for image in images}
-    plain = (re.sub(r"obj_(\w+)_data", r"\1", folder.lower()) for folder in folders)
-    return {_split_of(config, f"{folder}/") for folder in plain} - {""}
+    steps = parts.siblings({step for folder in folders for step in folder.split("/")})
+    lists = (name for name in listing.entries(config.folder)[1] if name.lower().endswith(".txt"))
+    listed = parts.siblings(filter(parts.part_named, map(listing.stem, lists)))
+    return max(named, {*steps.values()}, listed, key=len)
 
 
 def _label_paths(image: str) -> list[str]:
@@ -213,29 +230,28 @@ class _LabelFiles:
     def __init__(self, images: list[AnnotatedImage]) -> None:
         self._images = images
         self._listed: dict[str, dict[tuple[str, str], str]] = {}  # by folder, stem and extension
-        self.paths = [self._find(image.path, "txt") for image in images]
+        self.paths = [self._find(image.path) for image in images]
 
     def folders(self) -> list[str]:
         return sorted({posixpath.dirname(path) for path in self.paths if path})
 
-    def warn_of_mismatches(self, root: str, complete: bool) -> None:
+    def check(self, root: str, folder: str, complete: bool) -> None:
         """An image with no label file is background, unless something says otherwise."""
-        pairs = list(zip((image.path for image in self._images), self.paths, strict=True))
-        labelled = {posixpath.dirname(image) for image, path in pairs if path}
-        bare = [image for image, path in pairs if not path]
-        if folders := sorted(set(map(posixpath.dirname, bare)) - labelled):
-            example = next(image for image in bare if posixpath.dirname(image) == folders[0])
-            warn(
-                f"{root}: no image in {listing.some(folders)} has a label file, so all are read "
-                f"as having no objects. {example} would need {_label_paths(example)[0]}."
-            )
-        if others := [p for image in bare for e in ("xml", "json") if (p := self._find(image, e))]:
-            warn(
-                f"{root}: images whose labels are not in YOLO's format are read as having no "
-                f"objects: {listing.some(others)}."
-            )
-        if shared := [path for path, count in Counter(self.paths).items() if path and count > 1]:
-            warn(f"{root}: several images get the same label file: {listing.some(shared)}.")
+        pairs = list(zip(self._images, self.paths, strict=True))
+        labelled = {posixpath.dirname(image.path) for image, path in pairs if path}
+        owners, strays = Counter(self.paths), StrayLabels(folder, set(self.paths))
+        for image, path in (pair for pair in pairs if not pair[0].defect):
+            own = posixpath.dirname(image.path)
+            if path is None:
+                image.defect = strays.defect_of(image.path)
+            elif owners[path] > 1:
+                image.defect = f"shares its name, and so {path}, with another image. Rename one"
+            if own not in labelled and not _BACKGROUNDS.search(own.removeprefix(folder)):
+                image.defect = image.defect or (
+                    f"has no {_label_paths(image.path)[0]}, nor has any image of its folder a "
+                    "label file. If they show no objects, give one of them an empty label file"
+                )
+        bare = [image.path for image, path in pairs if not path]
         if orphans := self._orphans() if complete else []:
             also = f" These images have no label file: {listing.some(bare)}." if bare else ""
             warn(
@@ -252,14 +268,14 @@ class _LabelFiles:
             if extension == "txt" and name not in NAME_LISTS
         ]
         unclaimed = (path for path in paths if path not in claimed)
-        return [path for path in unclaimed if _LABEL_LINE.match(listing.read_bytes(path, 99))]
+        return [path for path in unclaimed if YOLO_LINE.match(listing.read_bytes(path, 99))]
 
-    def _find(self, image: str, extension: str) -> str | None:
+    def _find(self, image: str) -> str | None:
         for folder, name in map(posixpath.split, _label_paths(image)):
             if folder not in self._listed:
                 files = listing.entries(folder)[1] if listing.is_folder(folder) else []
                 self._listed[folder] = {_stem_and_extension(each): each for each in files}
-            if found := self._listed[folder].get((_stem_and_extension(name)[0], extension)):
+            if found := self._listed[folder].get((_stem_and_extension(name)[0], "txt")):
                 return listing.join(folder, found)
         return None
 

@@ -13,7 +13,7 @@ import yaml
 
 from gpupipe.errors import DataError, warn
 from gpupipe.sources import listing
-from gpupipe.sources.detection.annotations import file_named, plain_name
+from gpupipe.sources.detection.annotations import file_named, mirror_pairs, plain_name
 from gpupipe.sources.text import read_text
 
 SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
@@ -136,7 +136,8 @@ def _parse(path: str, document: dict[str, Any]) -> YoloConfig:
     )
     if flips and shape[0] and not swaps:
         raise DataError(path, f"flip_idx must swap the {shape[0]} keypoints in pairs.")
-    pairs = tuple((i, j) for i, j in enumerate(flips) if i < j) if flips else None
+    swapped = tuple((i, j) for i, j in enumerate(flips) if i < j)
+    pairs = swapped if flips else mirror_pairs(_keypoint_names(document, shape[0]))
     if not listing.is_remote(path) and listing.is_folder(listing.join(base, "images")):
         folder = base
     written = _names(path, document)
@@ -148,8 +149,19 @@ def _parse(path: str, document: dict[str, Any]) -> YoloConfig:
     return YoloConfig(folder, count, (shape[0], shape[1]), pairs, splits, tuple(written))
 
 
+def _keypoint_names(document: dict[str, Any], count: int) -> list[str]:
+    """Those of kpt_names, if every class has the same. Else their numbers."""
+    given: Any = document.get("kpt_names")
+    first, *others = (
+        [*given.values(), *[None] * (not given)] if isinstance(given, dict) else [given]
+    )
+    is_usable = isinstance(first, list) and len(first) == count and all(o == first for o in others)
+    names: Any = first if is_usable else range(count)
+    return [*map(str, names)]
+
+
 def _normal(path: str) -> str:
-    return path if listing.is_remote(path) else os.path.normpath(path)
+    return path if listing.is_remote(path) else os.path.normpath(path).replace(os.path.sep, "/")
 
 
 def _exists(path: str) -> bool:

@@ -14,20 +14,20 @@ import numpy as np
 
 from gpupipe.errors import DataError, warn
 from gpupipe.sources import listing
-from gpupipe.sources.arrays import label_column
 from gpupipe.sources.bands import band_entries
 from gpupipe.sources.files.delimited import Table, read_table
 from gpupipe.sources.files.frame import read_frame
 from gpupipe.sources.files.listed import ListedFiles, PathList
 from gpupipe.sources.files.locate import locate
-from gpupipe.sources.labels import NUMBER, LabelColumn, class_names
+from gpupipe.sources.files.moved import find_images
+from gpupipe.sources.labels import FLAGS, NUMBER, LabelColumn, class_names
 from gpupipe.sources.source import BATCH_ENTRIES
 from gpupipe.sources.text import column_key
 
 _QUANTITIES = re.compile(
     r"(?<![a-z])(age|year|month|day|count|price|score|rating|weight|height|angle)s?(?![a-z])"
 )
-_FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_ON_WINDOWS = re.compile(r"[A-Za-z]:[\\/]|\\\\")
 
 
 def csv_source(
@@ -70,7 +70,10 @@ def _source(
     bands: list[Any] = list(image) if isinstance(image, list | tuple) and image else [image]
     file_columns = dict(zip(band_entries(len(bands)), bands, strict=True))
     file_columns |= {k: v for k, v in {"mask": mask, "target": target}.items() if v is not None}
-    _check_arguments([*file_columns.values(), *label_columns], label_sep)
+    file_columns = {entry: _column_name(name) for entry, name in file_columns.items()}
+    label_columns = [*map(_column_name, label_columns)]
+    if label_sep is not None and (not isinstance(label_sep, str) or not label_sep):
+        raise TypeError(f"label_sep must be text, such as '|' or ' '; got {label_sep!r}.")
     if not label_columns and (names or label_sep):
         raise ValueError("classes and label_sep need a label column, and label is None.")
 
@@ -89,7 +92,7 @@ def _source(
     for entry, name in file_columns.items():
         files[entry], missing = _files(table, entry, name, folder)
         defects = missing | defects
-    warn_of_repeats(table.path, table.cells(bands[0]))
+    warn_of_repeats(table.path, table.cells(file_columns["image"]))
 
     used = {column_key(name) for name, _ in needed}
     return ListedFiles(
@@ -109,19 +112,26 @@ def _source(
     )
 
 
-def _check_arguments(columns: list[Any], label_sep: Any) -> None:
-    for name in columns:
-        if not isinstance(name, str) or not name.strip():
-            raise TypeError(f"image, label, mask and target take column names; got {name!r}.")
-    if label_sep is not None and (not isinstance(label_sep, str) or not label_sep):
-        raise TypeError(f"label_sep must be text, such as '|' or ' '; got {label_sep!r}.")
+def _column_name(name: Any) -> str:
+    """A frame that was read with no header has numbers for names."""
+    if (
+        isinstance(name, bool)
+        or not isinstance(name, str | int | np.integer)
+        or not f"{name}".strip()
+    ):
+        raise TypeError(f"image, label, mask and target take column names; got {name!r}.")
+    return str(name)
 
 
 def _files(
     table: Table, entry: str, column: str, folder: str | None
 ) -> tuple[PathList, dict[int, str]]:
     cells = table.cells(column)
-    paths, missing = locate(folder or os.getcwd(), cells)
+    start = folder or listing.absolute(".")
+    paths, missing = locate(start, cells)
+    if missing and all(_ON_WINDOWS.match(cells[index]) or not cells[index] for index in missing):
+        paths, reasons = find_images(start, cells)
+        missing = [*reasons]
     if len(missing) == len(paths):
         raise DataError(
             f"{paths[0]} ({table.place(0)})",
@@ -144,8 +154,7 @@ def warn_of_repeats(where: str, paths: Iterable[str]) -> None:
     if repeated:
         warn(
             f"{where} lists some images more than once: {listing.some(repeated)}. "
-            "Each row is a sample of its own, so a split may put one image on both sides. "
-            'split(group="path") keeps them together.'
+            "Each row is a sample of its own."
         )
 
 
@@ -157,16 +166,16 @@ def _label_column(
     separator: str | None,
 ) -> LabelColumn:
     if not several and (given := table.lists(columns[0])) is not None:
-        return label_column(given, len(given), classes)
+        return _from_lists(given, table, classes, separator)
     if not several and separator is None:
         return LabelColumn.of_values(
             np.array(table.plain(columns[0]), object),
             table.place,
-            classes,
+            classes or table.classes(columns[0]),
             quantity=bool(_QUANTITIES.search(column_key(columns[0]))),
         )
     if separator is None:
-        cells = [[_FLAGS.get(c.lower(), c) for c in table.plain(n)] for n in columns]
+        cells = [[FLAGS.get(c.lower(), c) for c in table.plain(n)] for n in columns]
         distinct = set().union(*cells) - {""}
         if len(distinct) < 2 or any(map(NUMBER.fullmatch, distinct)):
             if classes not in (None, tuple(columns)):
@@ -181,11 +190,19 @@ def _label_column(
     return LabelColumn.of_lists(lists, table.place, classes)
 
 
+def _from_lists(
+    rows: list[Any], table: Table, classes: tuple[str, ...] | None, separator: str | None
+) -> LabelColumn:
+    """A separator says that they list classes, unless they are plainly a flag for each."""
+    widths, values = {len(row) for row in rows}, (value for row in rows for value in row)
+    are_flags = len(widths) == 1 and max(widths) > 1 and all(value in (0, 1) for value in values)
+    if separator is None or are_flags:
+        return LabelColumn.of_rows(rows, table.place, classes)
+    inner = separator if separator.strip(", ") else None
+    lists = [[part for value in row for part in _split(str(value), inner)] for row in rows]
+    return LabelColumn.of_lists(lists, table.place, classes)
+
+
 def _split(cell: str, separator: str | None) -> list[str]:
     cell = unicodedata.normalize("NFC", cell)
-    if separator is None:
-        return [cell]
-    # pandas saves a list as its Python text, ['cat', 'dog'].
-    if cell.startswith("[") and cell.endswith("]"):
-        return [part.strip(" ,'\"") for part in cell[1:-1].split(separator)]
-    return [part.strip() for part in cell.split(separator)]
+    return [cell] if separator is None else [part.strip() for part in cell.split(separator)]

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from gpupipe.errors import DataError, warn
+from gpupipe.sources.files.cells import as_lists, decimal_marks, numerals, rewritten
 from gpupipe.sources.labels import NO_NUMBER, NUMBER
 from gpupipe.sources.text import column_key, read_text
 
@@ -21,16 +22,6 @@ _SEPARATORS = ",;\t| "
 _HEADER_WITHIN = 100  # rows
 # Digits that must stay text, because a number would lose leading zeros or precision.
 _ID = re.compile(r"[+-]?(0[0-9]+|[0-9]{16,})")
-# A way to write numbers (1,200.5 or 1.200,5): its pattern, and the translation to 1200.5.
-_Style = tuple[re.Pattern[str], dict[int, str]]
-_POINT_STYLE: _Style = (
-    re.compile(rf"{NUMBER.pattern}|[+-]?[0-9]{{1,3}}(,[0-9]{{3}})+\.[0-9]+"),
-    {ord(","): ""},
-)
-_COMMA_STYLE: _Style = (
-    re.compile(r"[+-]?([0-9]+(,[0-9]+)?([eE][+-]?[0-9]+)?|[0-9]{1,3}([. ][0-9]{3})+,[0-9]+)"),
-    {ord("."): "", ord(" "): "", ord(","): "."},
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +37,14 @@ class Table:
         return self.columns[column_key(name)]
 
     def lists(self, name: str) -> list[Any] | None:
-        """The column, if its cells are lists. A file's never are."""
+        """The column, if its cells are lists."""
+        try:
+            return as_lists(self.cells(name))
+        except ValueError as error:
+            raise DataError(self.path, f"can't read a cell of {name!r}: {error}.") from error
+
+    def classes(self, name: str) -> tuple[str, ...] | None:
+        """The order of a column's classes, if it has one of its own."""
         return None
 
     def place(self, index: int) -> str:
@@ -56,23 +54,15 @@ class Table:
         """A column's text in Unicode NFC. A column of numbers is rewritten in the style 1200.5."""
         cells = self.cells(name)
         spelled = {cell: unicodedata.normalize("NFC", cell) for cell in set(cells)}
-        numerals = {
-            cell: unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
-            for cell in spelled
-            if cell.lower() not in NO_NUMBER
-        }
-        # 1,500 could mean 1500 or 1.5, so it stays text unless another cell shows the style.
-        if not all(
-            re.fullmatch(r"[^,]*|[+-]?[1-9][0-9]{0,2},[0-9]{3}", n) for n in numerals.values()
-        ):
-            styles = [_POINT_STYLE] if self.separator == "," else [_POINT_STYLE, _COMMA_STYLE]
-        else:
-            styles = [(NUMBER, {})]
-        for pattern, changes in styles:
-            if all(map(pattern.fullmatch, numerals.values())):
-                spelled.update((cell, text.translate(changes)) for cell, text in numerals.items())
-                break
+        spelled |= rewritten(spelled, self.separator, self.decimal_mark)
         return [spelled[cell] for cell in cells]
+
+    def decimal_mark(self) -> str | None:
+        """The one that all the columns which leave no doubt agree on."""
+        columns = (numerals(set(cells)).values() for cells in self.columns.values())
+        fitting = (decimal_marks(texts, self.separator) for texts in columns)
+        marks = {each[0] for each in fitting if len(each) == 1}
+        return marks.pop() if len(marks) == 1 else None
 
     def typed(self, name: str) -> np.ndarray:
         """A column as int64 or float64 (blanks as NaN) where that loses nothing, else as text."""

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import posixpath
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpupipe.errors import DataError, warn
-from gpupipe.sources import listing
+from gpupipe.sources import listing, parts
 from gpupipe.sources.files.listed import ListedFiles, PathList, pack
 from gpupipe.sources.files.masks import match_masks
 from gpupipe.sources.labels import LabelColumn, class_names
 
-_LAYOUT_NAMES = {"train", "training", "val", "valid", "validation", "test", "images", "masks"}
+_LAYOUT_NAMES = {"images", "masks"}
 
 
 class _Folder(NamedTuple):
@@ -61,6 +64,7 @@ def folder_source(
     column = None
     flat = not any(folder.size for folder in folders[1:])
     if names or (names is None and not flat):
+        _require_one_part(root, folders, names or ())
         folders, column = _classify(root, folders, names)
 
     packed = b"".join(folder.packed for folder in folders)
@@ -82,6 +86,39 @@ def _why_empty(root: str) -> str:
     )
 
 
+def _require_one_part(root: str, folders: list[_Folder], classes: tuple[str, ...]) -> None:
+    """At any depth, since some data sets have train and test inside each class."""
+    inside = defaultdict(set)
+    for folder in (each for each in folders if each.size and (not classes or each.top in classes)):
+        steps = folder.path.split("/")
+        for depth in range(bool(classes), len(steps)):
+            inside["/".join(steps[:depth])].add(steps[depth])
+    for parent, names in sorted(inside.items()):
+        if found := parts.siblings(sorted(names)):
+            first = min(found, key=lambda name: found[name] != "train")
+            fix = f"Give {listing.join(root, first)}, or if they are classes, classes=[...]"
+            if parent:
+                fix = f"Give from_files the images in each {first}"
+            raise ValueError(
+                f"{listing.join(root, parent).rstrip('/')} holds the splits {', '.join(found)}, "
+                f"and reading them as one would train on held-out data. {fix}. classes=[] reads "
+                "every image, with no labels."
+            )
+
+
+def _training_classes(root: str, own: list[str]) -> tuple[str, ...]:
+    """A held-out folder that lacks some classes numbers them as the training folder beside it."""
+    parent, name = posixpath.split(root)
+    with contextlib.suppress(DataError):
+        found = parts.siblings(listing.entries(parent)[0]) if parts.words_in(name) else {}
+        for other in (
+            other for other in found if found[other] == "train" != found.get(name, "train")
+        ):
+            if set(own) < set(classes := listing.entries(listing.join(parent, other))[0]):
+                return tuple(classes)
+    return tuple(own)
+
+
 def _classify(
     root: str, folders: list[_Folder], names: tuple[str, ...] | None
 ) -> tuple[list[_Folder], LabelColumn]:
@@ -90,8 +127,8 @@ def _classify(
     found = sorted({folder.top for folder in inner})
     filled = {folder.top for folder in inner if folder.size}
     if names is None:
-        names = tuple(found)
-        _check_layout(root, names, filled, loose.size, sum(folder.size for folder in inner))
+        _check_layout(root, found, filled, loose.size, sum(folder.size for folder in inner))
+        names = _training_classes(root, found)
     elif filled.isdisjoint(names):
         raise DataError(
             root,
@@ -114,10 +151,8 @@ def _classify(
     return kept, LabelColumn.of_classes(indices, names)
 
 
-def _check_layout(
-    root: str, names: tuple[str, ...], filled: set[str], loose: int, classed: int
-) -> None:
-    """Warn if the layout suggests that the subfolders are not classes."""
+def _check_layout(root: str, names: list[str], filled: set[str], loose: int, classed: int) -> None:
+    """The layout may suggest that the subfolders are not classes."""
     if loose >= classed:
         raise DataError(
             root,
@@ -125,10 +160,10 @@ def _check_layout(
             f"({listing.some(names)}), so these may not be classes. Name the class folders with "
             "classes=[...], or read every image without labels with classes=[].",
         )
-    if _LAYOUT_NAMES.issuperset(name.lower() for name in filled):
-        warn(
-            f"{root}: the folders {listing.some(sorted(filled))} are taken as classes. "
-            f"You may have meant {listing.join(root, min(filled))}."
+    if all(name.lower() in _LAYOUT_NAMES or parts.part_named(name) for name in filled):
+        raise ValueError(
+            f"{root} holds only {listing.some(sorted(filled))}, which may not be classes. Give "
+            f"{listing.join(root, min(filled))}, or name them in classes=[...]."
         )
     empty = [name for name in names if name not in filled]
     if empty:

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpupipe.sources.arrays import as_field
 from gpupipe.sources.files.delimited import Table
+from gpupipe.sources.labels import categories_of
 from gpupipe.sources.text import column_key
 
 _LISTS = (list, tuple, set, frozenset, np.ndarray)
@@ -21,6 +22,7 @@ class Frame(Table):
     """Paths and labels are read as a manifest's text is. Fields keep the types that they have."""
 
     values: Mapping[str, np.ndarray]
+    categories: Mapping[str, tuple[str, ...] | None]
 
     def cells(self, name: str) -> list[str]:
         key = column_key(name)
@@ -31,9 +33,15 @@ class Frame(Table):
     def lists(self, name: str) -> list[Any] | None:
         rows = self.values[column_key(name)].tolist()
         if not any(isinstance(row, _LISTS) for row in rows):
-            return None
+            return super().lists(name)
         rows = [[] if row is None else row for row in rows]
         return [list(row) if isinstance(row, _LISTS) else [row] for row in rows]
+
+    def classes(self, name: str) -> tuple[str, ...] | None:
+        return self.categories[column_key(name)]
+
+    def decimal_mark(self) -> None:
+        return None
 
     def typed(self, name: str) -> np.ndarray:
         values = self.values[name]
@@ -57,10 +65,12 @@ def read_frame(frame: Any, needed: Sequence[tuple[str, str]]) -> Frame:
             "For a file use from_csv, and for a list of paths from_files."
         )
     values: dict[str, np.ndarray] = {}
+    categories = {}
     for name, given in frame.items():
         if (key := column_key(str(name))) in values:
             raise ValueError(f"The frame has two columns named {name!r}. Rename one.")
         values[key] = column_of(given, f"The column {name!r}")
+        categories[key] = categories_of(given)
     for name, hint in needed:
         if column_key(name) not in values:
             raise ValueError(f"The frame has no column {name!r}. It has {list(values)}. {hint}")
@@ -68,7 +78,7 @@ def read_frame(frame: Any, needed: Sequence[tuple[str, str]]) -> Frame:
     if len(set(sizes.values())) > 1 or 0 in sizes.values():
         raise ValueError(f"The columns need a row for each image, but their lengths are {sizes}.")
     rows = np.arange(max(sizes.values()))
-    return Frame("the frame", ",", {key: [] for key in values}, rows, values)
+    return Frame("the frame", ",", {key: [] for key in values}, rows, values, categories)
 
 
 def column_of(given: Any, name: str) -> np.ndarray:

@@ -13,14 +13,19 @@ import tensorflow as tf
 
 from gpupipe.base import storage
 from gpupipe.sources import listing
+from gpupipe.sources.bands import bands_among
 from gpupipe.sources.labels import LabelColumn, digest_column
-from gpupipe.sources.reading import FileReader
-from gpupipe.sources.source import LabelMode, Labels, Source
+from gpupipe.sources.reading import FileReader, all_over
+from gpupipe.sources.source import LabelMode, Labels, Peek, Source
 
 
 def pack(names: Iterable[str]) -> bytes:
     """Names in the form that `PathList` keeps. Packed lists can be joined end to end."""
     return os.fsencode("\0".join([*names, ""]))
+
+
+def _last_two(path: str) -> str:
+    return path[path.rfind("/", 0, max(path.rfind("/"), 0)) + 1 :]
 
 
 class PathList:
@@ -71,12 +76,19 @@ class PathList:
             paths[first : first + len(some)] = [prefix + name for name in names[:-1]]
         return paths
 
-    def portable(self, index: int) -> str:
-        """The path from the root, or where there is none, the file's name with its folder's."""
-        path = self[index]
-        if self._root and path.startswith(self._root):
-            return path[len(self._root) :]
-        return "/".join(path.split("/")[-2:])
+    def portable(self, rows: np.ndarray) -> list[str]:
+        """Each path from the root, or where there is none, the file's name with its folder's."""
+        root = self._root
+        return [
+            path[len(root) :] if root and path.startswith(root) else _last_two(path)
+            for path in self.column(rows).tolist()
+        ]
+
+    def are_jpegs(self) -> np.ndarray:
+        """By their names."""
+        letters, ends = np.frombuffer(self._packed, np.uint8), self._starts[1:] - 1
+        endings = np.stack([letters.take(ends - n, mode="clip") for n in (4, 3, 2, 1)], 1) | 0x20
+        return np.isin(endings.view("S4")[:, 0], [b".jpg", b"jpeg"])
 
     def summary(self) -> str:
         """The location of a list that has no file or folder of its own."""
@@ -119,8 +131,18 @@ class ListedFiles(Source):
     def path_column(self, rows: np.ndarray) -> np.ndarray:
         return self.files["image"].column(rows)
 
-    def portable_name(self, index: int) -> str:
-        return self.files["image"].portable(index)
+    def portable_names(self, rows: np.ndarray) -> list[str]:
+        return self.files["image"].portable(rows)
+
+    def peek(self, most: int | None, jpegs: bool = True) -> Iterator[tuple[int, Peek]]:
+        def read(index: int, entry: str, limit: int) -> bytes:
+            return listing.read_bytes(self.files[entry][index], limit)
+
+        bands = [self.files[entry] for entry in bands_among(self.files)]
+        rows = np.flatnonzero(jpegs | ~np.all([each.are_jpegs() for each in bands], axis=0))
+        for index in (int(rows[place]) for place in all_over(len(rows), most)):
+            if index not in self.defects:
+                yield index, functools.partial(read, index)
 
     def reader(self, in_sequence: bool) -> FileReader:
         if self.objects and self.objects.masks:
@@ -148,7 +170,7 @@ class ListedFiles(Source):
             found = self.objects
             arrays = (found.offsets, found.boxes, found.labels, found.keypoints)
             parts += [digest_column(array) for array in arrays if array is not None]
-            parts += [*(found.classes or ()), str(found.keypoint_pairs)]
+            parts += [*(found.classes or ()), str(found.keypoint_pairs or ())]
             parts += [found.masks.digest()] if found.masks else []
         return storage.digest(*parts)
 

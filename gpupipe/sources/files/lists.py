@@ -15,7 +15,7 @@ from gpupipe.sources.files.csv import warn_of_repeats
 from gpupipe.sources.files.frame import column_of, read_frame
 from gpupipe.sources.files.listed import ListedFiles, PathList
 from gpupipe.sources.files.locate import locate
-from gpupipe.sources.labels import class_names
+from gpupipe.sources.labels import categories_of, class_names
 from gpupipe.sources.source import BATCH_ENTRIES
 
 
@@ -55,12 +55,13 @@ def files_source(
             files[entry], missing = _files(entry, argument, columns[argument])
             defects = missing | defects
     warn_of_repeats("paths", files["image"])
+    classes = class_names(classes) or categories_of(labels)
     labels = columns["labels"].tolist() if "labels" in columns else None
     return ListedFiles(
         kind="files",
         location=files["image"].summary(),
         files=files,
-        column=None if labels is None else label_column(labels, size, class_names(classes)),
+        column=None if labels is None else label_column(labels, size, classes),
         fields={
             name: read_frame({"field": columns[name]}, ()).typed("field")
             for name in fields
@@ -81,7 +82,7 @@ def _files(entry: str, argument: str, given: np.ndarray) -> tuple[PathList, dict
         names.append("" if each is None else os.fsdecode(each))
         if "\0" in names[-1]:
             raise ValueError(f"{argument}[{index}] must be a path; got {each!r:.40}.")
-    paths, missing = locate(os.getcwd(), names)
+    paths, missing = locate(listing.absolute("."), names)
     if len(missing) == len(paths):
         raise DataError(
             paths[0],

@@ -139,13 +139,12 @@ def load_indexes(paths: list[str], format: ShardFormat) -> list[ShardIndex]:
     with _progress(f"Indexing {format.kind} shards", sum(size for size, *_ in stamps)) as show:
         for path, stamp in zip(paths, stamps, strict=True):
             name = storage.digest(path, format.kind, json.dumps(asdict(format)))
-            file = storage.cache_folder("indexes") / f"{name}.v{VERSION}.json.gz"
-            index = _load(file, stamp)
+            index = _load(name, stamp)
             if index is None:
                 index = format.index(path, show(done))
                 # With no modification time, nothing would tell that the index had gone stale.
                 if can_save and stamp[1]:
-                    can_save = _save(file, index)
+                    can_save = _save(name, index)
             # Ask at the first shard, not after scanning them all.
             if index.keys and not has_layout:
                 _require_layout(path, index, format)
@@ -167,9 +166,13 @@ def _require_layout(path: str, index: ShardIndex, format: ShardFormat) -> None:
             )
 
 
-def _load(file: Path, stamp: list[int]) -> ShardIndex | None:
-    try:
-        document = json.loads(gzip.decompress(file.read_bytes()))  # gzip's checksum finds damage
+def _file(name: str, version: int = VERSION) -> Path:
+    return storage.cache_folder("indexes") / f"{name}.v{version}.json.gz"
+
+
+def _load(name: str, stamp: list[int]) -> ShardIndex | None:
+    try:  # gzip's checksum finds damage
+        document = json.loads(gzip.decompress(_file(name).read_bytes()))
         if document.pop("version") != VERSION or document["stamp"] != stamp:
             return None
         index = ShardIndex(**document)
@@ -180,14 +183,16 @@ def _load(file: Path, stamp: list[int]) -> ShardIndex | None:
     return index
 
 
-def _save(file: Path, index: ShardIndex) -> bool:
+def _save(name: str, index: ShardIndex) -> bool:
     text = json.dumps({"version": VERSION, **vars(index)}, separators=(",", ":"))
     try:
-        with storage.replacing(file) as output:
+        with storage.replacing(_file(name), storage.PRIVATE) as output:
             output.write(gzip.compress(text.encode(), compresslevel=1))
+        for older in range(1, VERSION):  # which anyone could read
+            _file(name, older).unlink(missing_ok=True)
     except OSError as error:
         warn(
-            f"The shard index can't be saved in {file.parent} ({error.strerror}), so every run "
+            f"The shard index can't be saved ({error}), so every run "
             "scans the shards again. Set GPUPIPE_CACHE_DIR to a folder that can be written."
         )
         return False

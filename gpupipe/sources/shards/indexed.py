@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,10 @@ from gpupipe.base import machine, storage
 from gpupipe.errors import DataError, warn
 from gpupipe.sources import listing
 from gpupipe.sources.labels import LabelColumn, class_names, digest_column
-from gpupipe.sources.reading import Reader, RowReader, ShardStream
+from gpupipe.sources.reading import Reader, RowReader, ShardStream, all_over
 from gpupipe.sources.shards import columns, shard_files
 from gpupipe.sources.shards.index import ShardFormat, ShardIndex
-from gpupipe.sources.source import LabelMode, Labels, Source
+from gpupipe.sources.source import LabelMode, Labels, Peek, Source
 
 # A call from the graph into Python costs as much as reading many samples, so each brings several.
 _CHUNK_SAMPLES, _CHUNK_BYTES = 64, 1 << 21
@@ -79,9 +80,37 @@ class IndexedShards(Source):
     def name(self, index: int) -> str:
         return _name(self.shards, index)
 
-    def portable_name(self, index: int) -> str:
-        folder = os.path.dirname(self.shards[_owner(self.shards, index)].path)
-        return self.name(index).removeprefix(folder).lstrip("/")
+    def portable_names(self, rows: np.ndarray) -> list[str]:
+        return self._names(rows, [os.path.basename(shard.path) for shard in self.shards])
+
+    def origins(self, rows: np.ndarray) -> list[Hashable]:
+        return [*self._names(rows, listing.real_paths([shard.path for shard in self.shards]))]
+
+    def _names(self, rows: np.ndarray, files: list[str]) -> list[str]:
+        """As `name` gives them, with each shard called by its entry in `files`."""
+        starts = np.array([shard.start for shard in self.shards])
+        owners = np.searchsorted(starts, rows, "right") - 1
+        return [
+            f"{files[n]}, {self.shards[n].names[row] or f'record {row}'}"
+            for n, row in zip(owners.tolist(), (rows - starts[owners]).tolist(), strict=True)
+        ]
+
+    def peek(self, most: int | None, jpegs: bool = True) -> Iterator[tuple[int, Peek]]:
+        def read(index: int, entry: str, limit: int) -> bytes:
+            (offset, length), shard = (
+                self.spans[entry][index],
+                self.shards[_owner(self.shards, index)],
+            )
+            span = int(offset), int(length if limit < 0 else min(length, limit))
+            return shard_files.read_spans(shard.path, [span])[0]
+
+        if not any(shard.compression for shard in self.shards):
+            yield from ((n, functools.partial(read, n)) for n in all_over(self.size or 0, most))
+            return
+        samples = itertools.chain.from_iterable(map(self._samples, self.shards))
+        with contextlib.suppress(DataError):  # which the first epoch will raise again
+            for index, sample in enumerate(itertools.islice(samples, most)):
+                yield index, functools.partial(lambda own, entry, _: own[entry], sample)
 
     def fingerprint(self) -> str:
         labels = "" if self.label_column is None else self.label_column.digest()

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from gpupipe.errors import DataError, warn
-from gpupipe.sources import listing
+from gpupipe.sources import listing, parts
 from gpupipe.sources.listing import naming
 
 _MOST_NAMES = 1_000_000
@@ -62,7 +62,11 @@ def _matches(pattern: str, kind: str, is_shard: Callable[[str], bool]) -> list[s
     if not _is_literal(pattern):
         with naming(pattern):
             found = (tf.io.gfile.glob if listing.is_remote(pattern) else glob.glob)(pattern)
-        named = (path for path in found if not listing.is_litter(os.path.basename(path)))
+        named = (
+            path
+            for path in map(listing.slashed, found)
+            if not listing.is_litter(os.path.basename(path))
+        )
         files = sorted(path for path in named if not listing.is_folder(path))
     elif listing.is_folder(pattern):
         files = [listing.join(pattern, name) for name in listing.entries(pattern)[1]]
@@ -73,6 +77,19 @@ def _matches(pattern: str, kind: str, is_shard: Callable[[str], bool]) -> list[s
     shards = list(filter(is_shard, files))
     if not shards:
         raise DataError(pattern, f"has no {kind} files. Check the path or pattern.")
+    if _is_literal(pattern):
+        _require_one_part(pattern, shards)
     if others := [path for path in sorted({*files} - {*shards}) if not _SIDECAR.search(path)]:
         warn(f"Passed over files that are not {kind} files: {listing.some(others)}.")
     return shards
+
+
+def _require_one_part(folder: str, shards: list[str]) -> None:
+    words = {word for path in shards for word in parts.words_in(os.path.basename(path))[-1:]}
+    if len({parts.part_named(word) for word in words}) > 1:
+        first = min(words, key=lambda word: (parts.part_named(word) != "train", word))
+        raise ValueError(
+            f"{folder} holds the splits {', '.join(sorted(words))}, and reading them as one would "
+            f"train on held-out data. Give a pattern such as {listing.join(folder, f'*{first}*')!r}"
+            f", or for all of them {listing.join(folder, '*')!r}."
+        )

@@ -13,6 +13,7 @@ from gpupipe.base import arguments
 from gpupipe.base.lanes.keras_lanes import keras
 from gpupipe.plan.plan import Plan
 from gpupipe.sources.source import Labels
+from gpupipe.training.keras.classes import Renumbering
 from gpupipe.transforms.base import Batch
 
 Names = Any  # an entry's name, or a list, tuple or dict of them
@@ -25,6 +26,7 @@ class Examples:
     sample_weight: str | None = None
     class_weights: tuple[float, ...] = ()  # by class number; later classes weigh 1
     one_hot: int | None = None  # make integer labels this wide
+    renumbering: Renumbering | None = None
 
     def __post_init__(self) -> None:
         for argument, name in self._named():
@@ -55,6 +57,8 @@ class Examples:
             yield "sample_weight", self.sample_weight
 
     def __call__(self, batch: Batch) -> Any:
+        if self.renumbering:
+            batch = {name: self.renumbering(name, values) for name, values in batch.items()}
         weight = None
         if self.sample_weight is not None:
             weight = tf.cast(batch[self.sample_weight], tf.float32)

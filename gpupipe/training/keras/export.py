@@ -54,7 +54,9 @@ def export(model: Model, loader: Loader, path: str | os.PathLike[str]) -> None:
             f"The exported model gets only images, but this one has {len(model.inputs)} inputs."
         )
     mistakes.warn_if_rescaled_twice(model, built.plan)
-    augmentation = replace(built.plan.augmentation, views=1)
+    augmentation = replace(
+        built.plan.augmentation, views=1, given=built.host.schema.without_axis("view")
+    )
 
     def serve(images: tf.Tensor) -> Any:
         numbers = tf.range(tf.size(images, tf.int64))
@@ -87,7 +89,7 @@ def _device_half(augmentation: Augmentation, pixels: tf.Tensor, keys: tf.Tensor)
 def _host_half(built: Built) -> Any:
     """A function from one file and its place in the request to pixels."""
     recipe, maps = built.recipe, _image_maps(built)
-    decode = recipe.decode or _decode_like_arrays(recipe)
+    decode = replace(recipe.decode or _decode_like_arrays(recipe), unasked=())
     if not decode.is_picture or len(bands_among(recipe.source.payload)) > 1:
         raise ValueError("gp.export takes one JPEG or PNG for each image, and so no other bands.")
     is_flat = recipe.decode is None and recipe.source.payload["image"].shape.rank == 2

@@ -24,11 +24,11 @@ from gpupipe.host.datasets import HostDatasets
 from gpupipe.loader import Loader, cursor_of
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.settings import Speed
-from gpupipe.training.keras import loop, mistakes
+from gpupipe.training.keras import classes, loop, mistakes
 from gpupipe.training.keras.backup import Backup
 from gpupipe.training.keras.examples import Examples, Names, class_weights
 from gpupipe.training.keras.feed import StepConsumer, Turn
-from gpupipe.training.keras.inference import Pass
+from gpupipe.training.keras.inference import Pass, held_out
 from gpupipe.training.keras.monitor import InputMonitor, attach, checking, timing
 from gpupipe.training.keras.step import step_for
 from gpupipe.training.keras.stream import Stream
@@ -88,6 +88,7 @@ def fit(
     mistakes.warn_if_class_sorted(plan)
     mistakes.warn_if_rescaled_twice(model, plan)
 
+    classes.note_training(model, plan)
     cursor = loop.own_shard(model, loader)
     run = _Run(model, cursor, examples, loop.capped_steps(steps_per_epoch, cursor))
     validate: Pass | ByKeras | None = None
@@ -107,16 +108,14 @@ def _on_loader(
     model: Model, train: Plan, validation: Loader, examples: Examples, steps: int | None
 ) -> Pass:
     built = cursor_of(validation).built
-    mistakes.check_same_classes(train, built.plan)
     mistakes.warn_if_rescaled_twice(model, built.plan)
     weighted = examples.sample_weight in built.host.schema
     examples = replace(
         examples,
         sample_weight=examples.sample_weight if weighted else None,
         class_weights=(),
-        one_hot=mistakes.one_hot_width(model, examples.y, built.plan, train),
     )
-    return Pass(model, "test", validation, examples, steps)
+    return Pass(model, "test", validation, held_out(examples, model, built.plan, train), steps)
 
 
 def _by_keras(model: Model, data: Any, steps: int | None, batch_size: int | None) -> ByKeras:

@@ -17,12 +17,13 @@ from gpupipe.base.lanes.keras_lanes import Model
 from gpupipe.errors import warn
 from gpupipe.host.ending import shares
 from gpupipe.loader import Loader, cursor_of
-from gpupipe.training.keras import loop, mistakes
+from gpupipe.plan.plan import Plan
+from gpupipe.training.keras import classes, loop, mistakes
 from gpupipe.training.keras.examples import Examples, Names
 from gpupipe.training.keras.feed import StepConsumer, Turn
 from gpupipe.training.keras.monitor import InputMonitor, checking, timing
 from gpupipe.training.keras.step import step_for
-from gpupipe.training.keras.views import ViewMean
+from gpupipe.training.keras.views import ViewMean, without_views
 
 
 def evaluate(
@@ -45,8 +46,7 @@ def evaluate(
     mistakes.check_call("evaluate", model, loader, unknown)
     plan = cursor_of(loader).built.plan
     mistakes.warn_if_rescaled_twice(model, plan)
-    examples = Examples(x, y, sample_weight)
-    examples = replace(examples, one_hot=mistakes.one_hot_width(model, y, plan, None))
+    examples = held_out(Examples(x, y, sample_weight), model, plan, None)
     test = Pass(model, "test", loader, examples, steps)
     with model.distribute_strategy.scope():
         callbacks = loop.callback_list(model, callbacks, verbose, False, epochs=1, steps=test.steps)
@@ -64,7 +64,9 @@ def predict(
     callbacks: Any = None,
     **unknown: Any,
 ) -> Any:
-    """Keras's `model.predict`: NumPy arrays with a row for each sample, in the source's order.
+    """Keras's `model.predict`: NumPy arrays with a row for each row of `table()`.
+
+    A sample that turns out bad, and is skipped, has a row of NaN.
 
     With `augment(views=n)` a row is the mean over its views, and outputs that are maps, such as a
     segmentation's, are first moved back. `x` names entries of a batch, as in `fit`. The rest are
@@ -81,7 +83,20 @@ def predict(
     run = Pass(model, "predict", loader, Examples(x), steps)
     with model.distribute_strategy.scope():
         callbacks = loop.callback_list(model, callbacks, verbose, False, epochs=1, steps=run.steps)
-        return run.predict(callbacks)
+        outputs = run.predict(callbacks)
+        if not run.has_gaps(outputs):
+            return outputs
+        plain = Pass(model, "predict", without_views(loader), Examples(x), steps)
+        filling = plain.predict(loop.callback_list(model, None, 0, False))
+    return tf.nest.map_structure(lambda a, b: np.where(np.isnan(a), b, a), outputs, filling)
+
+
+def held_out(examples: Examples, model: Model, plan: Plan, train: Plan | None) -> Examples:
+    """With the labels of `plan` as the model knows them."""
+    renumbering = classes.renumbering(model, plan, examples.names())
+    width = mistakes.one_hot_width(model, examples.y, plan, train)
+    width = renumbering.width if width and renumbering else width
+    return replace(examples, renumbering=renumbering, one_hot=width)
 
 
 class Pass:
@@ -89,17 +104,13 @@ class Pass:
         self, model: Model, kind: str, loader: Loader, examples: Examples, steps: int | None
     ) -> None:
         self._model = model
-        self._cursor = loop.own_shard(model, loader)
+        self._cursor = loop.own_shard(model, loader).each_once()
         built = self._cursor.built
         asked = None if steps is None else arguments.whole_number("steps", steps)
         self._limit = loop.capped_steps(asked, self._cursor)
         self._repeats = built.recipe.repeat and steps is not None
         limits = (self._limit, None if self._repeats else built.plan.epoch.steps)
         self.steps = min(filter(None, limits), default=None)
-        if steps is None:
-            mistakes.warn_if_not_each_once(
-                built.plan, "evaluation" if kind == "test" else "prediction"
-            )
         self._step = step_for(model, kind, built, examples)
         self._ahead: Iterator[Any] | None = None
         self._has_trained: Callable[[], bool] = lambda: False
@@ -146,17 +157,41 @@ class Pass:
         with contextlib.closing(self._batches(())) as batches:
             loop.run_steps(model, "predict", batches, step, callbacks)
         callbacks.on_predict_end()
-        if skipped := len(self._cursor.built.host.skipped.listed()):
-            warn(
-                f"The predictions have no row for {skipped:,} skipped sample{'s' * (skipped > 1)}, "
-                "so later rows have moved up. `loader.skipped` has each one's index."
-            )
         gather = self._step.replicas.from_all_workers
         index = gather(np.concatenate(indices))
-        order = np.argsort(index, kind="stable")
-        if self._cursor.built.recipe.echo > 1:
-            order = np.unique(index, return_index=True)[1]  # each sample's first use
-        return tf.nest.map_structure(lambda *rows: gather(np.concatenate(rows))[order], *outputs)
+        skipped = np.setdiff1d(gather(self._skipped()), index)
+        if self._limit is not None and len(index) + len(skipped) < (
+            self._cursor.built.plan.size or 0
+        ):
+            skipped = skipped[skipped < index.max()]  # the reader may have got further
+        order = np.argsort(np.concatenate([index, skipped]), kind="stable")
+
+        def in_order(*batches: np.ndarray) -> np.ndarray:
+            rows = gather(np.concatenate(batches))
+            if len(skipped):
+                rows = rows.astype(np.float64) if rows.dtype.kind in "biu" else rows
+                rows = np.concatenate(
+                    [rows, np.full((len(skipped), *rows.shape[1:]), np.nan, rows.dtype)]
+                )
+            return rows[order]
+
+        return tf.nest.map_structure(in_order, *outputs)
+
+    def has_gaps(self, outputs: Any) -> bool:
+        """Whether some pixels of the averaged maps were in none of their views."""
+        maps = (each for each in tf.nest.flatten(outputs) if each.ndim > 2)
+        unseen = (np.isnan(each).reshape(len(each), -1) for each in maps)
+        is_averaged = self._cursor.built.plan.augmentation.views > 1
+        return is_averaged and any((each.any(1) & ~each.all(1)).any() for each in unseen)
+
+    def _skipped(self) -> np.ndarray:
+        """Those of this worker's samples that `table()` has, and that have turned out bad."""
+        built = self._cursor.built
+        found = np.array([each.index for each in built.host.skipped.listed()], np.int64)
+        (index, count), rows = built.recipe.shard, built.plan.rows
+        if count > self._step.replicas.workers and rows is not None and not built.recipe.shuffle:
+            found = np.intersect1d(found, rows[index::count])
+        return np.setdiff1d(found, np.array([*built.plan.source.defects], np.int64))
 
     def _epoch(self, n: int, monitors: Sequence[InputMonitor]) -> Iterator[Turn]:
         inspect = checking(monitors, self._cursor.built, self._step.examples.names())

@@ -11,12 +11,10 @@ import tensorflow as tf
 
 from gpupipe.base import lanes
 from gpupipe.base.cuda.guard import check_cuda
-from gpupipe.base.lanes import callers
+from gpupipe.base.lanes import keras_lanes
 from gpupipe.base.lanes.keras_lanes import keras
 from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.augmenter import CheckedAugmenter
-from gpupipe.errors import warn
-from gpupipe.host.float_range import expecting_unit_range
 from gpupipe.transforms.base import Transform
 from gpupipe.transforms.catalogue import BUILT_IN
 from gpupipe.transforms.crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
@@ -26,12 +24,13 @@ _OURS = "gp."
 
 
 @keras.utils.register_keras_serializable("gpupipe")
-class AugmentLayer(keras.layers.Layer):
+class AugmentLayer(keras_lanes.SeededLayer):
     """Augments images inside a model, and does nothing random at inference.
 
-    It takes uint8, uint16, or floats from 0 to 1. At inference only the fixed transforms run, with
-    `RandomCrop` as `CenterCrop` and `RandomResizedCrop` as `Resize`. Its draws come from
-    TensorFlow's generator. To load a saved model, first run `from gpupipe import AugmentLayer`.
+    It takes uint8, uint16, or floats up to 1 or 255, with channels last. At inference only the
+    fixed transforms run, with `RandomCrop` as `CenterCrop` and `RandomResizedCrop` as `Resize`. Its
+    draws obey `keras.utils.set_random_seed`. To load a saved model, first run
+    `from gpupipe import AugmentLayer`.
 
     Args:
         *transforms: What to do, in order. A transform of your own, or a `Lambda`'s function, is
@@ -60,13 +59,16 @@ class AugmentLayer(keras.layers.Layer):
         self._augmentation = augmentation
         self._random = CheckedAugmenter(augmentation)
         self._fixed = CheckedAugmenter(replace(augmentation, transforms=fixed_part(augmentation)))
-        self._range = _RangeCheck(augmentation)
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         """Augment a batch of images when `training`, and otherwise run only the fixed steps."""
-        self._range.check(images)
         if training:
-            seed = tf.random.uniform([], 0, 2**62, tf.int64)
+            # XLA gives TensorFlow's own random ops a new seed in every process.
+            seed = (
+                self._next_seed()
+                if lanes.inside_xla()
+                else tf.random.uniform([], 0, 2**62, tf.int64)
+            )
             if (replica := tf.distribute.get_replica_context()) is not None:
                 seed += tf.cast(replica.replica_id_in_sync_group, tf.int64)
             images = self._random({"image": images}, seed=seed)["image"]
@@ -89,33 +91,6 @@ class AugmentLayer(keras.layers.Layer):
         if (version := config.pop("version")) != VERSION:
             raise ValueError(f"The AugmentLayer has version {version!r}. Upgrade gpupipe.")
         return cls(*_decode(config.pop("transforms")), **config)
-
-
-class _RangeCheck:
-    """Warns once of floats that run to 255, as `image_dataset_from_directory` gives them."""
-
-    def __init__(self, augmentation: Augmentation) -> None:
-        clipping, normalizing = expecting_unit_range(augmentation)
-        self._name = next((type(each).__name__ for each in (*clipping, *normalizing)), None)
-
-    @tf.autograph.experimental.do_not_convert
-    def check(self, images: Any) -> None:
-        # A call into Python can't be compiled or saved.
-        can_call = tf.executing_eagerly() or (callers.in_keras_step() and not lanes.inside_xla())
-        if self._name and can_call and (images := tf.convert_to_tensor(images)).dtype.is_floating:
-            high = tf.cast(tf.reduce_max(images), tf.float32)
-            tf.cond(
-                high > 16, lambda: tf.numpy_function(self._warn, [high], tf.float32), lambda: high
-            )
-
-    def _warn(self, high: Any) -> Any:
-        if name := self._name:
-            self._name = None
-            warn(
-                f"AugmentLayer's {name} is for pixels from 0 to 1, but these floats run to "
-                f"{high:g}. Put keras.layers.Rescaling(1 / 255) before it, or keep them uint8."
-            )
-        return high
 
 
 def fixed_part(augmentation: Augmentation) -> tuple[Transform, ...]:

@@ -50,18 +50,6 @@ def refuse_pipeline(given: Any) -> None:
         raise TypeError("A Pipeline is only a recipe. Pass pipeline.build() instead.")
 
 
-def check_same_classes(train: Plan, validation: Plan) -> None:
-    own, other = train.classes, validation.classes
-    if own is None or other is None or other == own[: len(other)]:
-        return
-    number = next(n for n, name in enumerate(other) if own[n : n + 1] != [name])
-    meaning = repr(own[number]) if number < len(own) else "nothing"
-    raise ValueError(
-        f"The loaders number their classes differently: {number} is {other[number]!r} in "
-        f"validation, but {meaning} in training. Give both sources the same classes=[...]."
-    )
-
-
 def warn_if_class_sorted(plan: Plan) -> None:
     several_batches = plan.size is None or plan.size > plan.recipe.batch_size
     if plan.recipe.shuffle is None and several_batches and shuffle_quality.is_class_sorted(plan):
@@ -69,20 +57,6 @@ def warn_if_class_sorted(plan: Plan) -> None:
             "The training data is sorted by class and isn't shuffled, so the model will learn one "
             "class at a time. Add .shuffle() to the pipeline."
         )
-
-
-def warn_if_not_each_once(plan: Plan, purpose: str) -> None:
-    if plan.groups:
-        warn(f"balance() makes {purpose} repeat some samples and miss others. Leave it out.")
-    if plan.recipe.echo > 1:
-        warn(f"echo() makes {purpose} take each sample {plan.recipe.echo} times. Leave it out.")
-    uneven = (
-        plan.skips
-        or plan.size is None
-        or plan.size % (plan.recipe.batch_size * plan.recipe.shard[1])
-    )
-    if plan.recipe.remainder == "drop" and uneven:
-        warn(f'remainder="drop" keeps the last samples out of {purpose}. Use "keep" or "pad".')
 
 
 def warn_if_rescaled_twice(model: Model, plan: Plan) -> None:

@@ -16,7 +16,6 @@ from gpupipe.base.lanes.keras_lanes import Model
 from gpupipe.base.tracing import traced
 from gpupipe.device import placement
 from gpupipe.device.contract import check_examples
-from gpupipe.errors import warn
 from gpupipe.host.built import Built
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.training.keras.examples import Examples
@@ -54,8 +53,12 @@ class ModelStep:
         self._full = built.recipe.batch_size / replicas.count
         rows = self.rows and self.rows * built.plan.augmentation.views
         self.inputs = {name: _resized(augmented[name], rows) for name in sorted(examples.names())}
-        if keras_lanes.MIRRORS_WRONGLY and replicas.strategy.num_replicas_in_sync > 1:
-            warn(
+        if (
+            keras_lanes.MIRRORS_WRONGLY
+            and replicas.strategy.num_replicas_in_sync > 1
+            and kind != "predict"
+        ):
+            raise RuntimeError(
                 "With several replicas, Keras 3.0 to 3.9 log wrong losses and metrics, and the "
                 "earliest of them don't average the gradients. The same goes for model.fit. "
                 'In gpupipe\'s folder, run: pip install ".[replicas]"'

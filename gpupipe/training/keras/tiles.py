@@ -16,7 +16,6 @@ from gpupipe.base.lanes.keras_lanes import Model
 from gpupipe.decoding.decoder import FRAME
 from gpupipe.decoding.patches import Tiles
 from gpupipe.device.augmenter import CheckedAugmenter
-from gpupipe.errors import warn
 from gpupipe.host.built import Built
 from gpupipe.host.cursor import Cursor
 from gpupipe.host.datasets import HostDatasets
@@ -28,10 +27,11 @@ _Tile = tuple[int, np.ndarray, Any]
 
 
 def predict_tiles(model: Model, loader: Loader, overlap: int = 32) -> Iterator[Any]:
-    """Yield each image's prediction at its full size, in the source's order.
+    """Yield each image's prediction at its full size, in the order of `table()`.
 
     The image is covered with tiles of the loader's patch size. They go through its `map` and its
     transforms, except the random ones, and the model's outputs are blended where tiles overlap.
+    A sample that turns out bad, and is skipped, gives None.
 
     Args:
         model: Its outputs have the size of its input, or a whole multiple of it.
@@ -51,9 +51,20 @@ def predict_tiles(model: Model, loader: Loader, overlap: int = 32) -> Iterator[A
             f"overlap must be less than a tile's {min(decode.size)} pixels, not {overlap}."
         )
     mistakes.warn_if_rescaled_twice(model, built.plan)
-    tiles = _predicted(model, _tiling(built, overlap))
-    images = itertools.groupby(tiles, lambda tile: tile[0])
-    return (_blended(own, decode.size, overlap) for _, own in images)
+    return _images(model, _tiling(built, overlap), decode.size, overlap)
+
+
+def _images(model: Model, built: Built, size: Size, overlap: int) -> Iterator[Any]:
+    def skipped_between(start: float, stop: float) -> Iterator[None]:
+        found = (each.index for each in built.host.skipped.listed() if start < each.index < stop)
+        return (None for index in found if index not in built.plan.source.defects)
+
+    last = -1
+    for index, own in itertools.groupby(_predicted(model, built), lambda tile: tile[0]):
+        yield from skipped_between(last, index) if index > last + 1 else ()
+        yield _blended(own, size, overlap)
+        last = index
+    yield from skipped_between(last, np.inf)
 
 
 def _tiling(built: Built, overlap: int) -> Built:
@@ -80,11 +91,6 @@ def _predicted(model: Model, built: Built) -> Iterator[_Tile]:
             zip(batch["index"].numpy(), batch[FRAME].numpy(), strict=True)
         ):
             yield index, place, tf.nest.map_structure(lambda rows, row=row: rows[row], outputs)
-    if skipped := len(built.host.skipped.listed()):
-        warn(
-            f"predict_tiles yields nothing for {skipped:,} skipped sample{'s' * (skipped > 1)}, so "
-            "later images have moved up. `loader.skipped` has each one's index."
-        )
 
 
 def _blended(tiles: Iterator[_Tile], size: Size, overlap: int) -> Any:

@@ -8,13 +8,15 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
+from gpupipe.base import lanes
 from gpupipe.base.draws import Draws, fold
 from gpupipe.base.tracing import traced
 from gpupipe.device import sampling
 from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.mapping import Mapping
-from gpupipe.errors import warn
 from gpupipe.host.built import Built
+from gpupipe.host.cursor import Cursor
+from gpupipe.loader import Loader, cursor_of
 from gpupipe.training.keras.layer import fixed_part
 from gpupipe.transforms.base import unfold
 from gpupipe.transforms.detection import RandomIoUCrop
@@ -28,16 +30,10 @@ class ViewMean:
         self._augmentation, steps = plan.augmentation, plan.augmentation.outline()
         self._crops = plan.recipe.draws_window
         self._moves = self._crops or any(step.moves and not step.is_fixed for step in steps)
-        self._warned = False
         if self._augmentation.joins():
             raise ValueError(
                 "A mixed view shows other samples too, so it can't be averaged. Predict with a "
                 "loader that doesn't mix."
-            )
-        if self._moves and built.host.schema.named("boxes", "keypoints"):
-            warn(
-                "gp.predict averages the views' outputs as they are, unless they are maps. If the "
-                "model gives boxes or keypoints, call it on each batch of the loader instead."
             )
 
     def __call__(self, output: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -48,6 +44,12 @@ class ViewMean:
                 "probabilities, and take their argmax afterwards."
             )
         if not (self._moves and len(keys) and self._is_map(output.shape[2:])):
+            if self._moves and len(keys) and self._may_be_coordinates(output.shape[2:]):
+                raise ValueError(
+                    f"The model's output of {list(output.shape[2:])} may hold boxes or keypoints, "
+                    "which differ from view to view and can't be averaged. Leave views out, or "
+                    "call the model on each batch of the loader."
+                )
             return output.mean(axis=0, dtype=np.float64).astype(output.dtype)
         if self._crops:
             raise ValueError(
@@ -60,13 +62,7 @@ class ViewMean:
                 "with a loader that leaves it out."
             )
         maps = output.reshape(*output.shape[:4], -1).astype(np.float32)
-        mean, all_seen = self._moved_back(maps, keys)
-        if not (all_seen or self._warned):
-            self._warned = True
-            warn(
-                "Some pixels are in none of their sample's views, so they get the prediction at "
-                "the views' nearest edge. Use more views, or only flips and Rotate90."
-            )
+        mean = self._moved_back(maps, keys)
         return mean.numpy().reshape(output.shape[1:]).astype(output.dtype)
 
     @functools.cached_property
@@ -74,6 +70,12 @@ class ViewMean:
         """The size of the images that the model gets."""
         image = self._built.augmented_spec["image"]
         return image.shape[1], image.shape[2]
+
+    def _may_be_coordinates(self, shape: tuple[int, ...]) -> bool:
+        """Where the data has any, only a score for each class is sure to be something else."""
+        classes = len(self._built.plan.classes or ())
+        is_scores = shape in ((), (1,), (classes,))
+        return bool(self._built.host.schema.named("boxes", "keypoints")) and not is_scores
 
     def _is_map(self, shape: tuple[int, ...]) -> bool:
         """With the image's size, or with channels and the image's proportions."""
@@ -89,6 +91,16 @@ class ViewMean:
         return traced(_mean_of_maps, self._augmentation, self._built.host.schema.frame)
 
 
+def without_views(loader: Loader) -> Loader:
+    """The same samples with nothing random, for the pixels that no view shows."""
+    built = cursor_of(loader).built
+    asked = built.recipe.augmentation
+    plain = replace(asked, transforms=fixed_part(asked), views=1)
+    return Loader(
+        Cursor(lanes.eagerly(lambda: built.with_plan(built.plan.changed(augmentation=plain))))
+    )
+
+
 def _mapping(augmentation: Augmentation, source: tuple[int, int], keys: tf.Tensor) -> Mapping:
     steps = (step for step in unfold(augmentation.transforms, Draws(keys)) if step.moves)
     return functools.reduce(Mapping.then, steps, Mapping(source, source))
@@ -96,8 +108,8 @@ def _mapping(augmentation: Augmentation, source: tuple[int, int], keys: tf.Tenso
 
 def _mean_of_maps(
     augmentation: Augmentation, source: tuple[int, int], maps: tf.Tensor, keys: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each pixel's mean over the views that show it, and whether all pixels have such a view."""
+) -> tf.Tensor:
+    """Each pixel's mean over the views that show it. NaN where none does."""
     plain = _mapping(replace(augmentation, transforms=fixed_part(augmentation)), source, keys)
     (rows, columns), zeros = maps.shape[2:4], tf.zeros_like(maps[0, ..., 0])
     down, across = plain.size[0] / rows, plain.size[1] / columns
@@ -110,7 +122,5 @@ def _mean_of_maps(
         backend = sampling.Backend(fused=False, cpu=False)
         moved.append(sampling.bilinear(maps[view], x - 0.5, y - 0.5, "edge", [0.0], backend))
         shown.append((x >= 0) & (x <= columns) & (y >= 0) & (y <= rows))
-    is_seen = tf.reduce_any(shown, axis=0)
-    weights = tf.cast(tf.stack(shown) | ~is_seen, tf.float32)[..., None]
-    mean = tf.reduce_sum(tf.stack(moved) * weights, axis=0) / tf.reduce_sum(weights, axis=0)
-    return mean, tf.reduce_all(is_seen)
+    weights = tf.cast(tf.stack(shown), tf.float32)[..., None]
+    return tf.reduce_sum(tf.stack(moved) * weights, axis=0) / tf.reduce_sum(weights, axis=0)

@@ -155,7 +155,7 @@ def test_a_stated_size_is_held_against_the_boxes(coco):
     listed = {"images": [{"id": 7, "file_name": "b.jpg", "width": 40, "height": "20"}]}
     assert coco(note(), sections=listed).objects.sizes.tolist() == [[20, 40]]
     with pytest.warns(PipelineWarning, match=r"outside the size.*b\.jpg"):
-        assert not coco(note(bbox=[5, 30, 4, 4]), sections=listed).objects.sizes.any()
+        assert not coco(note(bbox=[5, 50, 4, 4]), sections=listed).objects.sizes.any()
     with pytest.raises(DataError, match="fractions"):
         coco(note(bbox=[0.1, 0.1, 0.5, 0.5]), sections=listed)
 

@@ -56,11 +56,16 @@ def test_voc_from_tools_that_count_from_zero(tmp_path, header, start):
     assert boxes_of(voc(tmp_path, header=header), 0) == [("cat", start, start, 12, 6)]
 
 
-def test_cvats_painted_shapes(tmp_path):
-    painted = {"iscrowd": 1, "segmentation": {"counts": []}, "attributes": {"rotation": 90}}
-    assert boxes_of(coco(tmp_path, crowd=True, **painted), 0) == [("cat", 4, 4, 12, 6)]
-    with pytest.warns(PipelineWarning, match="CVAT marks every painted mask"):
-        coco(tmp_path, **painted)
+def test_cvats_painted_shapes_are_no_crowds(tmp_path):
+    extras = {"rotation": 90, "occluded": False}
+    painted = {"iscrowd": 1, "segmentation": {"counts": []}, "attributes": extras}
+    assert boxes_of(coco(tmp_path, **painted), 0) == [("cat", 4, 4, 12, 6)]
+    assert boxes_of(coco(tmp_path, crowd=False, **painted), 0) == []
+
+
+def test_roboflow_adds_one_to_all_four_numbers(tmp_path):
+    header = "<source><database>roboflow.ai</database></source>"
+    assert boxes_of(voc(tmp_path, header=header), 0) == [("cat", 3, 3, 11, 5)]
 
 
 @pytest.mark.parametrize(
@@ -78,16 +83,17 @@ def test_a_tools_other_json_is_named(tmp_path, document, name):
 
 def test_a_track_id_on_some_lines(tmp_path):
     with pytest.warns(PipelineWarning, match="track id"):
-        source = yolo(tmp_path, {"labels/x/a.txt": f"{BOX} 7\n{BOX}"})
-    assert boxes_of(source, 0) == [("1", 0.4, 0.2, 0.6, 0.3)] * 2
+        source = yolo(tmp_path, {"labels/x/a.txt": f"{BOX} 7\n0{BOX[1:]}"})
+    assert boxes_of(source, 0) == [(name, 0.4, 0.2, 0.6, 0.3) for name in "10"]
 
 
 @pytest.mark.parametrize("folder", ["{}", "obj_{}_data"])
-def test_cvats_subsets_read_as_one_say_so(tmp_path, folder):
+def test_cvats_subsets_must_be_chosen(tmp_path, folder):
     for name in map(folder.format, ["Train", "Validation"]):
         write(images(tmp_path, f"{name}/a.jpg"), f"{name}/a.txt", BOX)
-    with pytest.warns(PipelineWarning, match="train and val are read as one"):
+    with pytest.raises(ValueError, match="splits train, val"):
         yolo_source(tmp_path)
+    assert yolo_source(tmp_path, split="val").file("image", 0).endswith(f"{name}/a.jpg")
 
 
 @pytest.mark.parametrize(

@@ -114,9 +114,10 @@ def test_the_split_of_one_class(tmp_path):
 def test_names_that_only_look_alike(tmp_path):
     dataset(tmp_path, a=xml(thing("caf\u00e9 cup"), thing("cafe\u0301\u00a0cup")))
     assert voc_source(tmp_path).objects.classes == ("caf\u00e9 cup",)
-    assert voc_source(tmp_path, classes=["x", "cafe\u0301 cup"]).objects.labels.tolist() == [1, 1]
-    with pytest.warns(PipelineWarning, match="different classes: Cat, cat"):
+    assert voc_source(tmp_path, classes=["x", "cafe\u0301 cup"]).objects.labels.tolist() == [1]
+    with pytest.raises(ValueError, match="Cat, cat look like one"):
         voc_source(dataset(tmp_path, a=xml(thing("cat"), thing("Cat"))))
+    assert voc_source(tmp_path, classes=["cat", "Cat"]).objects.labels.tolist() == [0, 1]
 
 
 def test_a_folder_for_each_split(tmp_path):

@@ -70,12 +70,14 @@ def test_layouts(tmp_path, image, label, extras):
     assert (read_back(source), boxes_of(source, 0)) == ([image], [("y", *CORNERS)])
 
 
-def test_splits_read_as_one_say_so(tmp_path):
+def test_splits_are_read_as_one_only_when_asked(tmp_path):
     images(tmp_path, "images/train/a.jpg", "images/val/a.jpg", "runs/plot.png")
     write(tmp_path, "labels/val/a.txt", LINE)
     write(tmp_path, "labels/train/a.txt", "")
-    with pytest.warns(PipelineWarning, match="train and val"):
-        source = yolo_source(tmp_path)
+    with pytest.raises(ValueError, match='splits train, val.*split="train"'):
+        yolo_source(tmp_path)
+    assert read_back(yolo_source(tmp_path, split=["val", "train"]))[0] == "images/val/a.jpg"
+    source = yolo_source(tmp_path, split="all")
     assert source.fields["split"].tolist() == ["train", "val"]
     assert source.objects.classes == ("0", "1")
 
@@ -116,20 +118,25 @@ def test_files_with_no_partner_are_named(tmp_path):
     write(dataset(tmp_path), "labels/b.jpg.txt", LINE)
     with pytest.warns(PipelineWarning, match=r"no image.*b\.jpg\.txt.*no label file.*b\.jpg"):
         source = yolo_source(tmp_path)
-    assert (source.size, source.defects) == (2, {})
+    assert source.size == 2 and "b.jpg.txt seems to hold its objects" in source.defects[1]
 
 
 @pytest.mark.parametrize(
-    ("name", "said"),
+    ("name", "content", "said"),
     [
-        ("images/more/c.jpg", r"no image in .*images/more has a label file"),
-        ("labels/b.xml", r"not in YOLO's format.*b\.xml"),
-        ("images/a.png", r"the same label file.*a\.txt"),
+        ("images/more/c.jpg", None, "nor has any image of its folder"),
+        ("labels/b.xml", "<annotation><object></object></annotation>", "b.xml seems to hold"),
+        ("other/B.json", '{"shapes": [{"label": "x"}]}', "B.json seems to hold"),
+        ("images/a.png", None, "a.txt, with another image"),
+        ("images/backgrounds/c.jpg", None, ""),
+        ("labels/b.xml", "<annotation></annotation>", ""),
     ],
 )
-def test_images_that_may_not_be_background_are_named(tmp_path, name, said):
-    with pytest.warns(PipelineWarning, match=said):
-        yolo_source(images(dataset(tmp_path), name))
+def test_an_image_is_background_only_if_nothing_says_otherwise(tmp_path, name, content, said):
+    write(dataset(tmp_path), name, content)
+    write(images(tmp_path, "images/z.jpg"), "labels/z.txt", LINE)
+    reasons = [*yolo_source(tmp_path).defects.values()]
+    assert bool(reasons) == bool(said) and all(said in reason for reason in reasons)
 
 
 @pytest.mark.parametrize("extra", ["0.91", "17", "0.91 1", "0.91 17"])

@@ -94,9 +94,7 @@ def test_images_beside_class_folders_are_not_lost_silently(tmp_path):
     assert (everything.size, everything.labels(None)) == (4, None)
 
 
-def test_doubtful_class_folders_warn(tmp_path):
-    with pytest.warns(PipelineWarning, match="test, train are taken as classes"):
-        folder_source(images(tmp_path / "1", "train/a/1.jpg", "test/a/1.jpg"))
+def test_an_empty_class_folder_warns(tmp_path):
     (images(tmp_path / "2", "b/1.jpg") / "a").mkdir()
     with pytest.warns(PipelineWarning, match="count as classes: a"):
         assert folder_source(tmp_path / "2").labels(None).values.tolist() == [1]

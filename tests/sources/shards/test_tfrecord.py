@@ -40,7 +40,7 @@ def uses_python(source):
 
 def test_real_tfds_records(real_data):
     folder = real_data / "records" / "cifar10"
-    source = tfrecord_source(folder, classes=(folder / "labels.txt").read_text().split())
+    source = tfrecord_source(folder / "*", classes=(folder / "labels.txt").read_text().split())
     stored = tf.data.TFRecordDataset(sorted(map(str, folder.glob("*.tfrecord"))))
     features = [tf.train.Example.FromString(r.numpy()).features.feature for r in stored]
     assert source.shard_sizes == (128, 128)

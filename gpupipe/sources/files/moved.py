@@ -1,4 +1,4 @@
-"""Find the images that an annotation file names, even by their paths on another machine."""
+"""Find the images that a list or an annotation names, even by their paths on another machine."""
 
 from __future__ import annotations
 

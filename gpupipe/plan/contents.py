@@ -1,0 +1,138 @@
+"""What a source's files hold, where `decode` was not told: their depth, bands and mask colours.
+
+It looks at the whole source and not at the chosen samples, so that both sides of a split agree.
+A file that it didn't look at, and that holds more, is a bad sample when it is read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from gpupipe.decoding.codecs import MaskFormat
+from gpupipe.decoding.libraries import fallback, masks
+from gpupipe.decoding.libraries.integrity import JPEG_MAGIC, PNG_MAGIC
+from gpupipe.decoding.libraries.masks import BLACK, Colour, Key
+from gpupipe.errors import DataError
+from gpupipe.sources import listing
+from gpupipe.sources.bands import bands_among
+from gpupipe.sources.source import Source
+
+T = TypeVar("T")
+
+# How much is looked at. They are counts and not times, so that every machine decides alike.
+_MOST_HEADERS, _MOST_REMOTE_HEADERS, _MOST_DECODED, _MOST_PIXELS = 1024, 16, 64, 16_000_000
+_PLAIN_MASKS, _DRAWN_MASKS, _MOST_MASKS = 4, 16, 256
+_BAD_FILE = (DataError, fallback.UnreadableImage, ImportError)
+
+
+def _once_for_each_source(find: Callable[..., T]) -> Callable[..., T]:
+    known: weakref.WeakKeyDictionary[Source, dict[Any, T]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(find)
+    def remembered(source: Source, *given: Any, **passing: Any) -> T:
+        if given not in known.setdefault(source, {}):
+            known[source][given] = find(source, *given, **passing)
+        return known[source][given]
+
+    return remembered
+
+
+def own_channels(source: Source, asked: int | None, max_pixels: int) -> int:
+    """What `decode(channels=asked)` means for this source."""
+    files, image = len(bands_among(source.payload)), source.payload["image"]
+    if files > 1 and asked not in (None, files):
+        raise ValueError(
+            f"Each image is {files} files, one for each band, but decode asks for {asked} "
+            "channels. Leave channels out."
+        )
+    if files > 1 or asked is not None:
+        return files if asked is None else asked
+    if image.dtype != tf.string:
+        stored = image.shape[2] if image.shape.rank == 3 else None
+        return stored if stored and stored > 1 else 3
+    seen = _kinds(source, max_pixels)
+    counts = Counter(kind.channels for kind in seen.values())
+    usual = max(counts, key=lambda channels: (counts[channels], channels), default=3)
+    for (index, _), kind in seen.items():
+        if kind.doubt and kind.channels == usual:
+            raise DataError(source.name(index), kind.doubt)
+    return usual
+
+
+def own_dtype(source: Source, max_pixels: int) -> str:
+    """The narrowest that loses no level."""
+    if (stored := source.payload["image"].dtype) != tf.string:
+        return "uint8" if stored.size == 1 else "uint16"
+    return (
+        "uint16" if any(kind.is_deep for kind in _kinds(source, max_pixels).values()) else "uint8"
+    )
+
+
+@_once_for_each_source
+def _kinds(source: Source, max_pixels: int) -> dict[tuple[int, str], fallback.Kind]:
+    """Of some files, by their sample and entry. A PNG's first bytes tell its depth."""
+    kinds, decoded, pixels = {}, 0, 0
+    is_slow = listing.is_remote(source.location) or source.shares_files
+    for index, read in source.peek(_MOST_REMOTE_HEADERS if is_slow else _MOST_HEADERS, jpegs=False):
+        for entry in bands_among(source.payload):
+            with contextlib.suppress(*_BAD_FILE):
+                head = read(entry, 32)
+                if head.startswith((JPEG_MAGIC, PNG_MAGIC)):
+                    is_deep = head.startswith(PNG_MAGIC) and head[24:25] == b"\x10"
+                    kinds[index, entry] = fallback.Kind(3, is_deep)
+                elif not decoded or (decoded < _MOST_DECODED and pixels < _MOST_PIXELS):
+                    decoded += 1
+                    kinds[index, entry] = fallback.kind_of(read(entry, -1), max_pixels=max_pixels)
+                    pixels += kinds[index, entry].pixels
+    return kinds
+
+
+def mask_format(
+    source: Source, values: Iterable[tuple[Key, int]] | None, max_pixels: int, files: Any
+) -> MaskFormat:
+    """`files` gives some of the masks of a source that has no table to peek by."""
+    listed, spec = dict(values or ()), source.payload.get("mask")
+    if masks.has_colours([*listed]):
+        is_wide = max(len(listed) - 1, *listed.values()) > 255
+        return MaskFormat(tf.uint16 if is_wide else tf.uint8, tuple(listed))
+    if spec is None or spec.dtype != tf.string:
+        return MaskFormat(tf.uint8)
+    dtype, colours = _drawn_masks(source, max_pixels, files=files)
+    if listed or all(len(set(colour)) == 1 for colour in colours):
+        return MaskFormat(dtype, tuple(listed or (colour[0] for colour in colours)))
+    if len(drawn := sorted({*colours} - {BLACK})) > 1:
+        raise ValueError(
+            f"The masks of {source.location} are in several colours, whose order nothing tells. "
+            f"{masks.how_to_list(sorted(colours))}."
+        )
+    return MaskFormat(tf.uint8, (BLACK, *drawn))
+
+
+@_once_for_each_source
+def _drawn_masks(source: Source, max_pixels: int, *, files: Any) -> tuple[tf.DType, list[Colour]]:
+    """The widest type among some masks, and their colours unless they hold class numbers."""
+    reads = [functools.partial(read, "mask", -1) for _, read in source.peek(_MOST_MASKS)]
+    types, plain, drawn = [np.dtype(np.uint8)], 0, 0
+    exact, blurred = Counter[Colour](), Counter[Colour]()
+    for read in reads if source.has_table else [lambda data=data: data for data in files()]:
+        with contextlib.suppress(*_BAD_FILE):
+            image = fallback.stored_mask(read(), max_pixels=max_pixels)
+            if masks.is_plain(image):
+                types.append(masks.mask_of(image, ()).dtype)
+                plain += 1
+            else:
+                (blurred if image.lossy else exact).update(own := masks.colours_in(image))
+                drawn += len(own) > 1 or image.lossy
+        if (plain >= _PLAIN_MASKS and not drawn) or plain + drawn >= _DRAWN_MASKS:
+            break
+    colours = masks.levels_of(exact + blurred) if blurred else [*exact]
+    is_in_colour = any(len(set(colour)) > 1 for colour in colours)
+    return tf.as_dtype(np.result_type(*types)), colours if blurred or is_in_colour else []
