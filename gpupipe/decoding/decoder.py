@@ -277,6 +277,8 @@ class Decoder:
     def _cut_array(self, image: tf.Tensor, tries: tf.Tensor | None) -> tuple[Cut, tf.Tensor]:
         decode = self._decode
         image = image[..., None] if image.shape.rank == 2 else image
+        if image.shape[2] == 4 > decode.channels and image.dtype.is_unsigned:
+            image = pixels.with_ink_shown(image)
         cut = resize.cut_from(decode, image, tf.constant(1), tries)
         converted = pixels.convert(decode, cut.pixels, image.shape[2] == decode.channels)
         return cut._replace(pixels=converted), pixels.range_problem(decode, image)

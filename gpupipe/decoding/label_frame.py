@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from gpupipe.base import bridge, lanes
 from gpupipe.decoding import which_way_up
-from gpupipe.decoding.which_way_up import SAME_SHAPE, UNSURE, UPRIGHT, misfit
+from gpupipe.decoding.which_way_up import SAME_SHAPE, STORED, UNSURE, UPRIGHT, misfit
 from gpupipe.errors import warn
 from gpupipe.sources.source import Source
 
@@ -93,7 +93,8 @@ class LabelFrames:
         way = tf.constant(int(annotated == "upright"))
         if annotated is None:
             evidence = which_way_up.by_boxes(stored, orientation, stated, reach)
-            way = self._way("boxes", tf.where(is_drawn_so, UPRIGHT, evidence), orientation)
+            evidence = tf.where(is_drawn_so & tf.not_equal(evidence, STORED), UPRIGHT, evidence)
+            way = self._way("boxes", evidence, orientation)
         turn, own, *_ = _plain_frame(tf.equal(way, UPRIGHT), stored, orientation)
         crossed = (misfit(stated[::-1], own) < SAME_SHAPE) & (misfit(stated, own) > SAME_SHAPE)
         size = tf.where(stated[0] > 0, tf.where(crossed, stated[::-1], stated), own)

@@ -18,7 +18,7 @@ from gpupipe.base.draws import Draws, fold
 from gpupipe.base.schema import COORDINATES, PICTURES, Schema, axes_of
 from gpupipe.device.annotations import ANNOTATIONS, AnnotationRules, move_coordinates
 from gpupipe.device.detection import objects
-from gpupipe.device.float_scale import on_either_scale
+from gpupipe.device.float_scale import FloatScale
 from gpupipe.device.mapping import Mapping
 from gpupipe.device.rehearsal import pooled_draws
 from gpupipe.device.sampling import Backend
@@ -138,11 +138,7 @@ class Augmentation:
         With several views the results lie one after another.
         """
         with tracing_for(gpu=not cpu):
-            run = functools.partial(self._run_views, backend=Backend(fused, cpu))
-            # A pipeline has looked at its floats already.
-            return (
-                run(batch) if "image" in self.given else on_either_scale(self.outline(), batch, run)
-            )
+            return self._run_views(batch, Backend(fused, cpu))
 
     def _run_views(self, batch: Batch, backend: Backend) -> Batch:
         schema = self.schema_of(batch)
@@ -167,6 +163,8 @@ class Augmentation:
             draws = Draws(keys)
         steps = base.unfold(self.transforms, draws)
         _check_order(steps)
+        # A pipeline has looked at its floats already.
+        scale = FloatScale(steps, batch["image"], is_checked="image" in self.given)
         if WINDOW in batch and not _takes_window(steps):
             batch = self._warp(batch, [], backend)
             if steps and steps[0].moves:
@@ -183,7 +181,7 @@ class Augmentation:
             elif isinstance(group[0].transform, KeepTarget):
                 batch["target"] = batch["image"]
             else:
-                batch["image"] = _recolor(batch["image"], group[0])
+                batch["image"] = scale.around(group[0], batch["image"], _recolor)
         if objects.has_instances(batch, self.rules):
             batch["mask"] = objects.without_dropped_instances(batch, self.fill.mask_value)
         return batch

@@ -23,6 +23,7 @@ from gpupipe.decoding.libraries.masks import BLACK, Colour, Key
 from gpupipe.errors import DataError
 from gpupipe.sources import listing
 from gpupipe.sources.bands import bands_among
+from gpupipe.sources.reading import RowReader, all_over
 from gpupipe.sources.source import Source
 
 T = TypeVar("T")
@@ -57,7 +58,7 @@ def own_channels(source: Source, asked: int | None, max_pixels: int) -> int:
         return files if asked is None else asked
     if image.dtype != tf.string:
         stored = image.shape[2] if image.shape.rank == 3 else None
-        return stored if stored and stored > 1 else 3
+        return stored if stored and stored > 1 and not (stored == 4 and _is_opaque(source)) else 3
     seen = _kinds(source, max_pixels)
     counts = Counter(kind.channels for kind in seen.values())
     usual = max(counts, key=lambda channels: (counts[channels], channels), default=3)
@@ -65,6 +66,15 @@ def own_channels(source: Source, asked: int | None, max_pixels: int) -> int:
         if kind.doubt and kind.channels == usual:
             raise DataError(source.name(index), kind.doubt)
     return usual
+
+
+def _is_opaque(source: Source) -> bool:
+    """Whether the last channel of some arrays holds only white, and so is alpha and no band."""
+    reader = source.reader(in_sequence=False)
+    if not isinstance(reader, RowReader):
+        return False
+    last = reader.take(np.fromiter(all_over(source.size or 0, 16), np.int64))["image"][..., -1]
+    return bool((last == (1 if last.dtype.kind == "f" else np.iinfo(last.dtype).max)).all())
 
 
 def own_dtype(source: Source, max_pixels: int) -> str:
@@ -105,8 +115,8 @@ def mask_format(
         return MaskFormat(tf.uint16 if is_wide else tf.uint8, tuple(listed))
     if spec is None or spec.dtype != tf.string:
         return MaskFormat(tf.uint8)
-    dtype, colours = _drawn_masks(source, max_pixels, files=files)
-    if listed or all(len(set(colour)) == 1 for colour in colours):
+    dtype, colours, are_greys = _drawn_masks(source, max_pixels, files=files)
+    if listed or are_greys:
         return MaskFormat(dtype, tuple(listed or (colour[0] for colour in colours)))
     if len(drawn := sorted({*colours} - {BLACK})) > 1:
         raise ValueError(
@@ -117,22 +127,30 @@ def mask_format(
 
 
 @_once_for_each_source
-def _drawn_masks(source: Source, max_pixels: int, *, files: Any) -> tuple[tf.DType, list[Colour]]:
-    """The widest type among some masks, and their colours unless they hold class numbers."""
+def _drawn_masks(
+    source: Source, max_pixels: int, *, files: Any
+) -> tuple[tf.DType, list[Colour], bool]:
+    """Of some masks: their widest type, any colours, and whether those are plain values."""
     reads = [functools.partial(read, "mask", -1) for _, read in source.peek(_MOST_MASKS)]
     types, plain, drawn = [np.dtype(np.uint8)], 0, 0
-    exact, blurred = Counter[Colour](), Counter[Colour]()
+    exact, blurred, numbered = Counter[Colour](), Counter[Colour](), set[tuple[Colour, int]]()
     for read in reads if source.has_table else [lambda data=data: data for data in files()]:
         with contextlib.suppress(*_BAD_FILE):
             image = fallback.stored_mask(read(), max_pixels=max_pixels)
             if masks.is_plain(image):
                 types.append(masks.mask_of(image, ()).dtype)
+                numbered |= masks.palette_in_use(image).items()
                 plain += 1
             else:
                 (blurred if image.lossy else exact).update(own := masks.colours_in(image))
                 drawn += len(own) > 1 or image.lossy
-        if (plain >= _PLAIN_MASKS and not drawn) or plain + drawn >= _DRAWN_MASKS:
+        if (plain >= _PLAIN_MASKS and not (drawn or numbered)) or plain + drawn >= _DRAWN_MASKS:
             break
+    dtype = tf.as_dtype(np.result_type(*types))
+    if len(dict(numbered)) < len(
+        numbered
+    ):  # each file has its own palette, as an optimiser leaves it
+        return dtype, [*{*dict(numbered), *exact}], False
     colours = masks.levels_of(exact + blurred) if blurred else [*exact]
-    is_in_colour = any(len(set(colour)) > 1 for colour in colours)
-    return tf.as_dtype(np.result_type(*types)), colours if blurred or is_in_colour else []
+    are_greys = all(len(set(colour)) == 1 for colour in colours)
+    return dtype, colours if blurred or not are_greys else [], are_greys

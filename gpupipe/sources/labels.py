@@ -73,7 +73,7 @@ class LabelColumn(abc.ABC):
         if names is None and array.dtype.kind in "iuf":
             return _Numbers(array, where, default, quantity)
 
-        texts = [_text(value) for value in array.tolist()]
+        texts = [label_text(value) for value in array.tolist()]
         distinct = set(texts)
         _refuse_blanks(texts, distinct - set(names or ()), where)
         numeric = {text for text in distinct if NUMBER.fullmatch(text)}
@@ -93,7 +93,7 @@ class LabelColumn(abc.ABC):
         lists: Sequence[Iterable[Any]], where: Where, classes: Iterable[Any] | None = None
     ) -> LabelColumn:
         """Any number of classes for each sample, as names or class numbers."""
-        rows = [[_text(value) for value in row] for row in lists]
+        rows = [[label_text(value) for value in row] for row in lists]
         owners = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
         flat = np.array([text for row in rows for text in row], object)
         each = LabelColumn.of_values(flat, lambda i: _place(where, int(owners[i])), classes)
@@ -295,7 +295,7 @@ def class_names(classes: Iterable[Any] | None) -> tuple[str, ...] | None:
         return None
     if isinstance(classes, str | bytes | set | frozenset) or not isinstance(classes, Iterable):
         raise TypeError(f"classes must be a list of names in label order; got {classes!r}.")
-    names = tuple(name if type(name) is str else _text(name) for name in classes)
+    names = tuple(name if type(name) is str else label_text(name) for name in classes)
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated:
         raise ValueError(f"classes names {repeated[0]!r} more than once.")
@@ -308,7 +308,9 @@ def categories_of(column: Any) -> tuple[str, ...] | None:
     categories = getattr(kind, "categories", None)
     if categories is None or (categories.dtype.kind in "biuf" and not kind.ordered):
         return None
-    return class_names(unicodedata.normalize("NFC", _text(each)) for each in categories.tolist())
+    return class_names(
+        unicodedata.normalize("NFC", label_text(each)) for each in categories.tolist()
+    )
 
 
 def digest_column(values: np.ndarray) -> str:
@@ -322,7 +324,7 @@ def _place(where: Where, index: int) -> str:
     return f"{where}[{index}]" if isinstance(where, str) else where(index)
 
 
-def _text(value: Any) -> str:
+def label_text(value: Any) -> str:
     if isinstance(value, bytes):
         value = value.decode("utf-8", "surrogateescape")
     if isinstance(value, float) and math.isfinite(value) and value.is_integer():
@@ -334,7 +336,7 @@ def _refuse(bad: np.ndarray, values: np.ndarray, where: Where, reason: str) -> N
     """Name the first label that is marked `bad`, if there is one."""
     if bad.any():
         first = tuple(np.argwhere(bad)[0])
-        value, count = _text(values[first]), int(bad.sum())
+        value, count = label_text(values[first]), int(bad.sum())
         subject = f"the label {value!r}" if value else "the label"
         others = f" ({count} labels are at fault.)" if count > 1 else ""
         raise DataError(_place(where, int(first[0])), f"{subject} {reason}{others}")
@@ -348,7 +350,7 @@ def _refuse_blanks(texts: list[str], distinct: set[str], where: Where) -> None:
 
 
 def _parse_numbers(cells: np.ndarray, where: Where) -> np.ndarray:
-    texts = map(_text, cells.ravel().tolist())
+    texts = map(label_text, cells.ravel().tolist())
     parsed = [float(text) if NUMBER.fullmatch(text) else np.nan for text in texts]
     numbers = np.array(parsed, np.float64).reshape(cells.shape)
     reason = "is missing or not a number. Correct it or remove the sample."

@@ -29,3 +29,13 @@ def warn_if_numbered_differently(source: Source, labels: Labels | None) -> None:
         )
         if clash := next(clashes, None):
             warn(clash)
+
+
+def in_another_order(source: Source, classes: list[str]) -> str | None:
+    """The location of a source in use that has these very classes, but numbers them otherwise."""
+    latest = {each.location: kinds for each, kinds in list(_in_use.items())}
+    latest.pop(source.location, None)
+    for location, kinds in latest.items():
+        if any(set(own) == set(classes) and [*own] != classes for own in kinds.values()):
+            return location
+    return None

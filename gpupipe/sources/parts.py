@@ -12,7 +12,7 @@ from gpupipe.base import arguments
 _PARTS = {
     "train": ("train", "training", "trainval", "trainset"),
     "val": ("val", "valid", "validation", "validate", "valset", "dev", "eval"),
-    "test": ("test", "testing", "testset"),
+    "test": ("test", "testing", "testset", "holdout"),
 }
 _PART_OF = {word: part for part, words in _PARTS.items() for word in words}
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -40,9 +40,16 @@ def siblings(names: Iterable[str]) -> dict[str, str]:
     for name in names:
         for word in words_in(name)[-1:]:
             rest = re.sub("[^a-z]", "", "".join(name.rsplit(word, 1)).lower())
+            rest = re.sub("(data|set|image|img|split)s?", "", rest)
             families[rest][name] = _PART_OF[word.lower()]
     several = (family for family in families.values() if len(set(family.values())) > 1)
     return {name: part for family in several for name, part in family.items()}
+
+
+def among_folders(paths: Iterable[str]) -> dict[str, str]:
+    """The `siblings` among the folders of these files, at any depth."""
+    folders = {path.rpartition("/")[0] for path in paths}
+    return siblings(sorted({name for folder in folders for name in folder.split("/")}))
 
 
 def chosen(split: Any) -> list[str] | None:

@@ -76,7 +76,10 @@ def _from_each_in_turn(
     for holders, start, stop in zip(members, edges, edges[1:], strict=False):
         held = places[holders][places[holders] >= 0]
         amounts = np.bincount(held[held >= start] - start, minlength=stop - start)
-        taken[start : start + _nearest(amounts, len(held) * share - taken[held].sum())] = True
+        owed = len(held) * share - taken[held].sum()
+        # A few units that made up for many would all change sides at the least addition.
+        owed = owed if amounts.sum() >= len(held) / 10 else amounts.sum() * share
+        taken[start : start + _nearest(amounts, owed)] = True
     owed = units.sizes.sum() * share - units.sizes[taken].sum()
     taken[edges[-1] : edges[-1] + _nearest(units.sizes[edges[-1] :], owed)] = True
     return taken

@@ -98,3 +98,20 @@ def test_parse_bytes_names_the_argument(value):
 )
 def test_format_bytes(count, text):
     assert machine.format_bytes(count) == text
+
+
+def test_a_kernel_may_order_its_controllers_unlike_their_folder(container):
+    files = {"cpu/cpu.cfs_quota_us": 400000, "cpu/cpu.cfs_period_us": 100000}
+    assert container("3:cpuacct,cpu:/docker/abc", files)[0] == 4
+
+
+def test_the_limit_at_which_a_job_is_throttled(container):
+    files = {"job/memory.high": 2 * GB, "job/memory.max": 4 * GB, "job/memory.current": GB}
+    assert container("0::/job", files) == (64, 2, 1)
+
+
+@pytest.mark.parametrize("memory", [{"MEM_PER_NODE": "6000"}, {"MEM_PER_CPU": "1000"}])
+def test_slurm_with_no_control_group(container, monkeypatch, memory):
+    for name, value in {"CPUS_ON_NODE": "6", "CPUS_PER_TASK": "3", **memory}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert container("0::/", {})[:2] == (3, 6000 * 2**20 / GB)

@@ -178,7 +178,7 @@ def test_masks_keep_their_stored_values():
         mask = decode_mask(data, max_pixels=LIMIT)
         assert mask.dtype.kind in "ui"
         np.testing.assert_array_equal(mask, expected)
-    with pytest.raises(UnreadableImage, match="in colour.*mask_values"):
+    with pytest.raises(UnreadableImage, match=r"in colour.*mask_values"):
         decode_mask(FILES["PNG"], max_pixels=LIMIT)
 
 

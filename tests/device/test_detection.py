@@ -181,7 +181,7 @@ def test_mixup_keeps_the_objects_of_both():
 
 
 def test_a_label_does_not_pass_a_mosaic_in_silence():
-    with pytest.warns(gp.PipelineWarning, match="top left"):
+    with pytest.raises(ValueError, match="top left"):
         gp.Augmenter(gp.Mosaic(), engine="graph")({"image": noise(), "label": [0, 1, 2]}, seed=0)
 
 

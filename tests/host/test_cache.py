@@ -189,7 +189,8 @@ def test_a_file_that_was_away_during_the_fill_comes_back(tmp_path, monkeypatch):
 
 def test_one_crowded_image_does_not_swell_every_cached_sample(tmp_path):
     write(tmp_path, {f"images/{n}.png": encode(photo(16, 32), "PNG") for n in range(4)})
-    write(tmp_path, {f"labels/{n}.txt": b"0 .5 .5 .5 .25\n" * (n or 5000) for n in range(4)})
+    lines = [b"0 .5 .5 .5 .25%05d\n" % number for number in range(5000)]
+    write(tmp_path, {f"labels/{n}.txt": b"".join(lines[: n or None]) for n in range(4)})
     pipeline = gp.from_yolo(tmp_path, classes=["a"]).decode(8).cache(tmp_path / "c").batch(4)
     (batch,) = pipeline.build()
     assert sum(path.stat().st_size for path in tmp_path.glob("c/*/*.bin")) < 4 * 300

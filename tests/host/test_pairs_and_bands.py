@@ -81,6 +81,6 @@ def test_bands_from_a_tiff_an_array_or_a_file_for_each(tmp_path):
         batch = first(source.decode(24, dtype="uint16", fit="crop", max_value=4095, **asked))
         np.testing.assert_allclose(batch["image"] * 4095, bands[:, :, 2:26], atol=0.05)
     with pytest.warns(gp.PipelineWarning, match="a.tif: only the first 3 of its 5 bands"):
-        built(tiff.decode(24))
+        built(tiff.decode(24, channels=3))
     with pytest.raises(ValueError, match="5 files"):
         files.decode(24, channels=3)

@@ -52,7 +52,7 @@ def test_shards_are_disjoint_complete_and_in_step(kind, remainder, skips, tmp_pa
     bad = (0, 2, 4, 6) if skips else ()
     pipeline = numbered.source(kind, tmp_path, 13, bad).batch(3, remainder)
     if bad:
-        pipeline = pipeline.decode(SIZE, on_error="skip")
+        pipeline = pipeline.decode(SIZE, dtype="uint8", on_error="skip")
     elif kind != "arrays":
         pipeline = pipeline.decode(SIZE)
     plan = planned(pipeline).changed(shuffle=None if bad else "exact")

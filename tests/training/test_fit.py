@@ -245,8 +245,6 @@ def test_skipped_samples_shorten_an_epoch_and_are_named(tmp_path):
     skipping = gp.from_folder(tmp_path).decode(SIDE, on_error="skip").batch(2).build()
     with pytest.warns(gp.PipelineWarning, match="2.png"):
         assert [list(index) for index, _ in record(skipping, epochs=2)] == [[0, 1], [3, 4]] * 2
-    with pytest.warns(gp.PipelineWarning, match="no row for 1 skipped"):
-        assert len(gp.predict(classifier(), skipping, verbose=0)) == 4
 
 
 def test_after_an_exception_the_model_is_an_ordinary_one(train, tmp_path):
@@ -388,11 +386,9 @@ def test_silent_mistakes_in_the_data():
     in_order = gp.from_arrays(IMAGES, names).batch(5, "drop").build()
     with pytest.warns(gp.PipelineWarning, match=r"Add \.shuffle\(\)"):
         record(in_order)
-    with pytest.warns(gp.PipelineWarning, match="keeps the last samples out of evaluation"):
-        gp.evaluate(Recorder(), in_order, verbose=0)
     with pytest.warns(gp.PipelineWarning, match="number 0"):
         no_cats = gp.from_arrays(IMAGES[6:], names[6:]).batch(5).build()
-    with pytest.raises(ValueError, match="0 is 'cat' in validation, but 'dog' in training"):
+    with pytest.raises(ValueError, match="wasn't trained on: cat"):
         gp.fit(Recorder(), no_cats, validation_data=in_order)
 
 

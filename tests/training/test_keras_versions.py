@@ -60,11 +60,11 @@ def test_the_limits_for_a_debugging_run(loader):
     assert "epochs to 2" in str(warned[0].message)
 
 
-def test_a_keras_that_cant_add_up_replicas_is_warned_of(loader, monkeypatch):
+def test_a_keras_that_cant_add_up_replicas_is_refused(loader, monkeypatch):
     monkeypatch.setattr(keras_lanes, "MIRRORS_WRONGLY", True)
     with mirrored(["CPU:0", "CPU:1"]).scope():
         model = tiny.classifier()
-    with pytest.warns(gp.PipelineWarning, match=r"\.\[replicas\]"):
+    with pytest.raises(RuntimeError, match=r"\.\[replicas\]"):
         gp.fit(model, loader, epochs=0)
 
 

@@ -81,3 +81,13 @@ def test_what_a_layer_cant_do_or_save():
         gp.AugmentLayer(gp.MixUp())
     with pytest.raises(ValueError, match="made with def"):
         gp.AugmentLayer(gp.Lambda(lambda image: image)).get_config()
+
+
+def test_kerass_seed_holds_when_compiled():
+    def drawn(seed):
+        keras.utils.set_random_seed(seed)
+        layer = gp.AugmentLayer(gp.Brightness(0.5))
+        return tf.function(lambda x: layer(x, training=True), jit_compile=True)(PIXELS).numpy()
+
+    first = drawn(1)
+    assert (drawn(1) == first).all() and (drawn(2) != first).any()

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -100,15 +99,10 @@ def test_balanced_weights_are_scikit_learn_s():
     np.testing.assert_allclose(model.trained()[0][2], [12 / 24] * 8 + [12 / 9] * 3 + [12 / 3])
 
 
-def test_the_layer_warns_of_floats_that_run_to_255():
-    with pytest.warns(gp.PipelineWarning, match="Normalize is for pixels from 0 to 1"):
-        gp.AugmentLayer(gp.Normalize())(PIXELS * 255)
-    model = models.classifier(first=[gp.AugmentLayer(gp.Normalize())])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", gp.PipelineWarning)
-        model.predict(PIXELS, verbose=0)
-    with pytest.warns(gp.PipelineWarning, match=r"Rescaling\(1 / 255\)"):
-        model.predict(PIXELS * 255, verbose=0)
+def test_the_layer_takes_floats_that_run_to_255():
+    model = models.classifier(first=[gp.AugmentLayer(gp.Normalize(0.5, 0.25))])
+    expected = models.probabilities(model, (PIXELS - 0.5) / 0.25)
+    np.testing.assert_allclose(model.predict(PIXELS * 255, verbose=0), expected, atol=1e-5)
 
 
 @pytest.mark.k80

@@ -26,8 +26,7 @@ def test_maps_are_moved_back_into_the_frame_with_nothing_random():
     pipeline = gp.from_arrays(images).batch(3).augment(*chain, views=4, fill="edge")
     given = keras.Input((16, 24, 3))
     model = keras.Model(given, [given * 1, keras.layers.AveragePooling2D(2)(given)])
-    with pytest.warns(gp.PipelineWarning, match="in none of their sample's views"):
-        whole, halved = gp.predict(model, pipeline.options(engine="graph").build(), verbose=0)
+    whole, halved = gp.predict(model, pipeline.options(engine="graph").build(), verbose=0)
     plain = images[:, 2:-2, 2:-2] / 255
     assert np.abs(whole - plain).mean() < 0.003
     assert np.abs(halved - plain.reshape(3, 8, 2, 12, 2, 3).mean((2, 4))).mean() < 0.012

@@ -75,8 +75,8 @@ def batch_of(image):
 
 
 def with_boxes(transforms, batch):
-    """Only for the transform that needs them, since `CutMix` refuses them."""
-    if not any(isinstance(it, gp.RandomIoUCrop) for it in transforms):
+    """Only for the transforms that need them, since `CutMix` refuses them."""
+    if not any(isinstance(it, gp.RandomIoUCrop | gp.Mosaic) for it in transforms):
         return batch
     return batch | {"boxes": tf.tile([[[6.0, 5, 24, 22]]], [tf.shape(batch["image"])[0], 1, 1])}
 

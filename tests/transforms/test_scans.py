@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -61,11 +59,9 @@ def test_a_lambda_that_would_be_clipped_is_named():
         gp.Augmenter(*transforms, engine="graph")({"image": pictures(1)}, seed=0)
 
     standardise = gp.Lambda(tf.image.per_image_standardization)
-    with pytest.warns(gp.PipelineWarning, match="per_image_standardization.*Brightness.*clips"):
+    with pytest.raises(ValueError, match=r"per_image_standardization.*Brightness.*clips"):
         run(standardise, gp.FlipUpDown(), gp.Brightness(0.1))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", gp.PipelineWarning)
-        run(gp.Lambda(tf.sqrt), gp.Brightness(0.1), standardise)
+    run(gp.Lambda(tf.sqrt), gp.Brightness(0.1), standardise)
 
 
 @pytest.mark.parametrize("last", [gp.Standardize(), gp.Lambda(tf.image.per_image_standardization)])

@@ -30,7 +30,7 @@ def decoder(decode: DecodeOptions) -> Callable[[tf.Tensor, tf.Tensor | None], Cu
 
 
 def _image(decode: DecodeOptions, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
-    if not decode.is_picture:
+    if not decode.is_picture or (decode.channels == 4 and "channels" in decode.unasked):
         return declined(decode)
     is_jpeg = tf.equal(tf.strings.substr(data, 0, 3), JPEG_MAGIC)
     as_png = bridge.out_of_line(lambda: _png(decode, data, tries))

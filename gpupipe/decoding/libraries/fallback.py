@@ -23,7 +23,7 @@ from gpupipe.decoding.libraries.tiff import is_tiff, read_tiff, tiff_frame
 _LUMA = (19595, 38470, 7471)  # ITU-R 601, in 65536ths
 _HEAD_BYTES = 1 << 18
 # The shares of the clearest pixels, and of the others, that have the ground's hidden colour.
-PLAIN_GROUND, HIDDEN_INK = 0.9, 0.05
+PLAIN_GROUND, HIDDEN_INK = 0.9, 0.5
 _READERS = re.compile(r"PIL\.\w+Plugin|pydicom\b|gpupipe\.decoding\.libraries")
 _filter_lock = threading.Lock()
 
@@ -98,6 +98,8 @@ def decode_image(
     if image.unread:
         notify(image.unread)
     colour, alpha = _chosen_bands(image, channels, notify)
+    if "channels" in unasked and channels == 4 > colour.shape[2] and alpha is None:
+        raise UnreadableImage("it is a picture, where the other files have 4 bands")
     _require_finite(colour)
     if alpha is not None and channels < 4:
         colour = _with_ink_shown(colour, alpha, image.white)

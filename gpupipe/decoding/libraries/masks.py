@@ -68,6 +68,15 @@ def is_plain(image: StoredImage) -> bool:
     return not image.lossy and values.shape[2] != 3 and bool(is_telling)
 
 
+def palette_in_use(image: StoredImage) -> dict[Colour, int]:
+    """Each colour's number. Nothing if there is no palette, or its colours aren't all different."""
+    if image.palette is None:
+        return {}
+    used = np.flatnonzero(np.bincount(image.values.ravel())).tolist()
+    numbers = {tuple(image.palette[number, :3].tolist()): number for number in used}
+    return numbers if len(numbers) == len(used) else {}
+
+
 def colours_in(image: StoredImage) -> Counter[Colour]:
     """The colours that were drawn, with how much of each. After loss, only whole regions count."""
     values = _drawn(image)
@@ -137,13 +146,13 @@ def _places(colours: np.ndarray, listed: Sequence[Key]) -> np.ndarray:
     return places.astype(np.uint16)
 
 
-def _flat_blocks(values: np.ndarray, tolerance: int) -> np.ndarray:
+def _flat_blocks(values: np.ndarray, tolerance: int, size: int = _BLOCK) -> np.ndarray:
     """The value of each block that has only one: `[blocks, channels]`."""
-    rows, columns = (side // _BLOCK for side in values.shape[:2])
-    shape = (rows, _BLOCK, columns, _BLOCK, values.shape[2])
-    blocks = values[: rows * _BLOCK, : columns * _BLOCK].reshape(shape)
+    rows, columns = (side // size for side in values.shape[:2])
+    shape = (rows, size, columns, size, values.shape[2])
+    blocks = values[: rows * size, : columns * size].reshape(shape)
     low, high = blocks.min(1).min(2), blocks.max(1).max(2)
-    return blocks[:, _BLOCK // 2, :, _BLOCK // 2][(high - low <= tolerance).all(axis=2)]
+    return blocks[:, size // 2, :, size // 2][(high - low <= tolerance).all(axis=2)]
 
 
 def _nearest(values: np.ndarray, keys: np.ndarray, format: str) -> np.ndarray:
@@ -151,19 +160,17 @@ def _nearest(values: np.ndarray, keys: np.ndarray, format: str) -> np.ndarray:
     cause = f"it was saved with loss ({format}), which changes the values near each edge"
     if any(_gap(a, b) < _SAFE_GAP for n, a in enumerate(keys) for b in keys[:n]):
         raise UnreadableImage(f"{cause}, and its classes are too close to tell apart; {_FIX}")
-    is_grey = values.shape[2] == 1
-    # For grey, each of the few possible values is looked at once.
-    pixels = np.arange(int(values.max()) + 1)[:, None] if is_grey else values.astype(np.int32)
-    places = np.zeros(pixels.shape[:-1], np.uint16)
-    least = np.full(pixels.shape[:-1], np.inf)
-    for place, key in enumerate(keys):
-        distance = np.square(pixels - key).mean(axis=-1)
-        places[distance < least] = place
-        least = np.minimum(least, distance)
-    errors = np.sqrt(least).astype(np.float32)
-    if is_grey:
-        places, errors = places[values[..., 0]], errors[values[..., 0]]
-    if _has_unlisted(values, places, errors, is_grey and format == "JPEG"):
+    places, errors = _closest(values, keys)
+    if values.shape[2] == 3:
+        # Where two colours meet, their blend may look like a third, though never quite.
+        shown = (
+            np.unique(places[errors < _SAFE_GAP / 8])
+            if errors.min() < _SAFE_GAP / 8
+            else places[0, :1]
+        )
+        among_shown, errors = _closest(values, keys[shown])
+        places = shown[among_shown]
+    if _has_unlisted(values, keys, places, errors, values.shape[2] == 1 and format == "JPEG"):
         raise UnreadableImage(
             f"{cause}, and it shows more than the values {[*map(_spelled, keys)]}. List all that "
             f"were drawn in decode(mask_values=...), at least {_SAFE_GAP} apart, or {_FIX}"
@@ -171,22 +178,34 @@ def _nearest(values: np.ndarray, keys: np.ndarray, format: str) -> np.ndarray:
     return places
 
 
+def _closest(values: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each pixel the place of its nearest key, and how far off that is."""
+    is_grey = values.shape[-1] == 1
+    # For grey, each of the few possible values is looked at once.
+    pixels = np.arange(int(values.max(initial=0)) + 1)[:, None] if is_grey else values
+    places, least = np.zeros(pixels.shape[:-1], np.uint16), np.full(pixels.shape[:-1], np.inf, "f4")
+    for place, key in enumerate(keys.astype(np.float32)):
+        distance = np.sqrt(np.square(pixels - key).mean(axis=-1))
+        places[distance < least] = place
+        least = np.minimum(least, distance)
+    return (places[values[..., 0]], least[values[..., 0]]) if is_grey else (places, least)
+
+
 def _spelled(colour: np.ndarray) -> Key:
     return int(colour[0]) if np.ptp(colour) == 0 else tuple(colour.tolist())
 
 
 def _has_unlisted(
-    values: np.ndarray, places: np.ndarray, errors: np.ndarray, has_exact_blocks: bool
+    values: np.ndarray, keys: np.ndarray, places: np.ndarray, errors: np.ndarray, is_exact: bool
 ) -> bool:
-    """Whether something was drawn in it that is none of the keys, and is no mere ringing."""
+    """Whether something was drawn that is no key. With `is_exact`, flat blocks are unharmed."""
     drawn = places.size - np.bincount(places.ravel()).max()
     if not drawn:
-        return bool(np.ptp(values, axis=(0, 1)).max() > (0 if has_exact_blocks else 4)) or bool(
-            errors.max() > _SAFE_GAP / 3
-        )
-    far = errors > _SAFE_GAP / 3
-    far = far[2:] & far[1:-1] & far[:-2]
-    if (far[:, 2:] & far[:, 1:-1] & far[:, :-2]).any() or (errors > _SAFE_GAP).sum() > drawn / 4:
+        varies = np.ptp(values, axis=(0, 1)).max() > (0 if is_exact else 4)
+        return bool(varies or errors.max() > _SAFE_GAP / 3)
+    # Ringing and blurred edges are never flat.
+    regions = _closest(_flat_blocks(values, 16, size=4), keys)[1]
+    if (regions > _SAFE_GAP / 3).any() or (errors > _SAFE_GAP).sum() > drawn / 4:
         return True
     flat, counts = np.unique(_flat_blocks(values, 0), return_counts=True)
-    return has_exact_blocks and bool((np.diff(flat[counts >= 4]) < _SAFE_GAP / 2).any())
+    return is_exact and bool((np.diff(flat[counts >= 4]) < _SAFE_GAP / 2).any())

@@ -23,7 +23,8 @@ class Compress(SampleStage):
         if image.dtype != tf.uint8 or not is_photo:
             raise ValueError(
                 "cache(quality=...) keeps JPEGs, which hold uint8 with 1 or 3 channels, but these "
-                f"images are {image.shape} of {image.dtype.name}. Leave quality out."
+                f"images are {image.shape} of {image.dtype.name}. Leave quality out, or give "
+                'decode() dtype="uint8" and channels=3.'
             )
         masks = [k for k in schema.named("mask") if schema[k].dtype in (tf.uint8, tf.uint16)]
         return schema.changing(["image"], storage="jpeg").changing(masks, storage="png")

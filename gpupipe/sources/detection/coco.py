@@ -99,7 +99,7 @@ def coco_source(
     first_ids: dict[str, str] = {}
     for key, image in found.items():
         first_ids.setdefault(image.path, key)
-        image.upright = _is_from_browser(document, entries)
+        image.upright = _is_label_studios(document)
     keys = [*first_ids.values()]
     numbered = all(key.isascii() and key.isdigit() and len(key) < 19 for key in keys)
     ids = np.array([int(key) for key in keys]) if numbered else np.array(keys, object)
@@ -208,11 +208,10 @@ def _attributes(entry: _Entry) -> _Entry:
     return extras if isinstance(extras, dict) else {}
 
 
-def _is_from_browser(document: _Entry, entries: list[_Entry]) -> bool:
-    """Label Studio and CVAT show a photo upright, and Label Studio then states its stored size."""
+def _is_label_studios(document: _Entry) -> bool:
+    """It shows a photo upright, and yet states its stored size."""
     info = document.get("info")
-    by_label_studio = isinstance(info, dict) and info.get("contributor") == "Label Studio"
-    return by_label_studio or any("occluded" in _attributes(entry) for entry in entries[:1])
+    return isinstance(info, dict) and info.get("contributor") == "Label Studio"
 
 
 class _Categories:

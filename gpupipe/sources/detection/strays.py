@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Container
 
-from gpupipe.sources import listing, parts
+from gpupipe.sources import listing
 
 YOLO_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*\d+(\.0+)?[\s,;]+[\d.]+[\s,;]")
 _OBJECTS = re.compile(rb'<object[\s>]|"(shapes|annotations|objects)"\s*:\s*\[\s*\{', re.IGNORECASE)
@@ -22,10 +22,11 @@ class StrayLabels:
 
     def defect_of(self, image: str) -> str | None:
         """Why an image with no label file can't be taken to show nothing."""
-        own = self._parts_in(image)
-        for path in self._by_name.get(_name(image), ()):
-            if own and self._parts_in(path) - own:
-                continue  # a namesake in another split
+        namesakes = self._by_name.get(_name(image), [])
+        others = {_place(path) for path in namesakes if not _is_label(path)} - {_place(image)}
+        for path in filter(_is_label, namesakes):
+            if path in self._used or _place(path) in others:
+                continue
             data = listing.read_bytes(path)
             if YOLO_LINE.match(data) or _OBJECTS.search(data):
                 return (
@@ -34,18 +35,23 @@ class StrayLabels:
                 )
         return None
 
-    def _parts_in(self, path: str) -> set[str | None]:
-        folder = posixpath.dirname(path.removeprefix(self._root))
-        return {*map(parts.part_named, parts.words_in(folder))}
-
     @functools.cached_property
     def _by_name(self) -> dict[str, list[str]]:
         found = defaultdict(list)
         for prefix, names in sorted(listing.walk(self._root)):
             for path in (listing.join(self._root, prefix + name) for name in names):
-                if listing.extension(path) in ("txt", "xml", "json") and path not in self._used:
+                if _is_label(path) or listing.extension(path) in listing.IMAGE_EXTENSIONS:
                     found[_name(path)].append(path)
         return found
+
+
+def _is_label(path: str) -> bool:
+    return listing.extension(path) in ("txt", "xml", "json")
+
+
+def _place(path: str) -> str:
+    """The same for the folders of an image and of its own label file."""
+    return re.sub("(?i)/(jpegimages|images|labels|annotations)(?=/|$)", "", posixpath.dirname(path))
 
 
 def _name(path: str) -> str:

@@ -33,8 +33,7 @@ from gpupipe.sources.text import read_lines, read_text
 
 _MASK_FOLDERS = {"semantic": "SegmentationClass", "instance": "SegmentationObject"}
 _TASKS = ("Main", "Segmentation", "Layout", "Action", "")  # the folders of ImageSets
-# These show a photo upright, and write a box's edges counted from 0.
-_IN_BROWSER = ("CVAT", "Label Studio")
+_FROM_ZERO = ("CVAT", "Label Studio")  # these write a box's edges
 
 
 @dataclass
@@ -100,7 +99,7 @@ def voc_source(
             sample.defect = strays.defect_of(sample.path)
             bare += [sample.path] * (sample.defect is None)
         else:
-            sample.upright = annotation.tool in _IN_BROWSER
+            sample.upright = annotation.tool == "Label Studio"
             sample.defect, sample.size = annotation.defect, annotation.size
             sample.boxes = [
                 box._replace(wanted=False) if marked and difficult is False else box
@@ -139,9 +138,8 @@ def _declared(root: str, keys: Iterable[str]) -> list[str]:
         name for each in filter(listing.is_folder, folders) for name in listing.entries(each)[1]
     ]
     lists = {listing.stem(name) for name in files if listing.extension(name) == "txt"}
-    tops = {key.partition("/")[0] for key in keys if "/" in key}
     plain = parts.siblings(filter(parts.part_named, lists))
-    return [*(plain or parts.siblings(lists) or parts.siblings(tops))]
+    return [*(plain or parts.siblings(lists) or parts.among_folders(keys))]
 
 
 def _add_masks(root: str, name: str, samples: Iterable[tuple[str, AnnotatedImage]]) -> None:
@@ -187,7 +185,7 @@ def _split_keys(root: str, split: str, known: set[str], has_masks: bool) -> list
     folders = [listing.join(_subfolder(root, "imagesets"), task) for task in tasks]
     path = next(filter(None, (file_named(folder, f"{split}.txt") for folder in folders)), None)
     if path is None:
-        if inside := sorted(key for key in known if key.startswith(f"{split}/")):
+        if inside := sorted(key for key in known if f"/{split}/" in f"/{key}"):
             return inside
         files = [n for each in filter(listing.is_folder, folders) for n in listing.entries(each)[1]]
         splits = {listing.stem(n) for n in files if "_" not in n and n.endswith(".txt")}
@@ -272,7 +270,7 @@ def _object(element: ElementTree.Element, tool: str) -> tuple[Box, bool]:
     mended = None
     if tool == "Roboflow":  # it adds 1 to the maxima as well, so that they reach the width + 1
         mended = max(x0 - 1, 0), max(y0 - 1, 0), x1 - 1, y1 - 1
-    if tool not in _IN_BROWSER and (x0, y0) != (x1, y1):
+    if tool not in _FROM_ZERO and (x0, y0) != (x1, y1):
         x0, y0 = max(x0 - 1, 0), max(y0 - 1, 0)
     for extra in element.iterfind("attributes/attribute[name='rotation']"):
         if degrees := coordinates([extra.findtext("value") or 0])[0]:

@@ -26,6 +26,7 @@ from gpupipe.sources.labels import class_names
 from gpupipe.sources.parts import Split
 from gpupipe.sources.text import read_lines
 
+_AUTOSPLIT = "autosplit_"  # how the lists that Ultralytics writes begin
 _BACKGROUNDS = re.compile(r"background|negative|empty|null|(?<![a-z])(bg|neg)s?(?![a-z])", re.I)
 
 
@@ -138,7 +139,9 @@ def _images(root: str, config: YoloConfig, split: str | None) -> tuple[list[Anno
             names = [n for n in names if wanted in _splits_in(n)]
             # Darknet, and CVAT's export for it, list a split's images in a file.
             spellings = [split, *(name for name in SPLITS if SPLITS[name] == wanted)]
-            listed = file_named(config.folder, *(f"{name}.txt" for name in spellings))
+            listed = file_named(
+                config.folder, *(f"{p}{name}.txt" for p in ("", _AUTOSPLIT) for name in spellings)
+            )
             places = [listed] if listed and not names else []
         images = [AnnotatedImage(listing.join(config.folder, name)) for name in names]
         images += [image for place in places for image in _images_at(config, place)]
@@ -191,9 +194,11 @@ def _images_at(config: YoloConfig, place: str) -> list[AnnotatedImage]:
 
 
 def _splits_in(path: str) -> set[str | None]:
-    """Its folders' names, and the splits that they stand for, as CVAT's obj_Train_data does."""
+    """Its folders' names. If none is a split's, also one as in CVAT's obj_Train_data."""
     folder = posixpath.dirname(path)
-    return {*folder.split("/"), *map(parts.part_named, parts.words_in(folder))}
+    names: set[str | None] = {SPLITS.get(name, name) for name in folder.split("/")}
+    words = parts.words_in(folder)[-1:] if names.isdisjoint(SPLITS) else []
+    return names.union(map(parts.part_named, words))
 
 
 def _split_of(config: YoloConfig, path: str) -> str:
@@ -209,10 +214,10 @@ def _declared(config: YoloConfig, images: list[AnnotatedImage]) -> Iterable[str]
         for name, places in reversed(config.splits.items())
     }
     named = [name for paths, name in own.items() if paths]
-    folders = {posixpath.dirname(image.path.removeprefix(config.folder)) for image in images}
-    steps = parts.siblings({step for folder in folders for step in folder.split("/")})
+    steps = parts.among_folders(image.path.removeprefix(config.folder) for image in images)
     lists = (name for name in listing.entries(config.folder)[1] if name.lower().endswith(".txt"))
-    listed = parts.siblings(filter(parts.part_named, map(listing.stem, lists)))
+    names = (listing.stem(name).removeprefix(_AUTOSPLIT) for name in lists)
+    listed = parts.siblings(filter(parts.part_named, names))
     return max(named, {*steps.values()}, listed, key=len)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Callable, Collection
+from typing import Any
 
 from gpupipe.sources.labels import NO_NUMBER, NUMBER
 
@@ -16,7 +17,8 @@ def _style(decimal: str, thousands: str) -> re.Pattern[str]:
 
 # By their decimal mark: 1,200.5 and 1.200,5.
 _STYLES = {".": _style(".", ","), ",": _style(",", ".")}
-_LIST = re.compile(r"\[.*\]|\{.*\}|\((.*,.*)?\)", re.DOTALL)
+# The last is Label Studio's, for several choices.
+_LIST = re.compile(r'\[(.*)\]|\{([^:]*)\}|\((.*,.*|)\)|\{"choices": ?\[(.*)\]\}', re.DOTALL)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_QUOTED}|[^()]*)\)")
 
@@ -43,7 +45,8 @@ def rewritten(
 ) -> dict[str, str]:
     """A column's numbers in the style 1200.5. Nothing if they aren't all numbers, or are in doubt.
 
-    1,200 and 1.200 each have two readings, so the file's other columns are asked.
+    1,200 and 1.200 each have two readings, so the file's other columns are asked. Raises
+    `ValueError` where the text, left as it is, would pass for a number.
     """
     texts = numerals(cells)
     marks = decimal_marks(texts.values(), separator)
@@ -52,10 +55,16 @@ def rewritten(
     if used and mark is None:
         mark = mark_elsewhere()
     if used == {"."} and mark is None:
-        # No program writes 950 beside 1.200 for a fraction, since it would write 950.000 or 1.2.
+        # For fractions a program would write 950.000 or 1.2, and semicolons go with decimal commas.
         is_padded = any("." in text and text.endswith("0") for text in texts.values())
         has_whole = any("." not in text for text in texts.values())
-        mark = "," if separator != "," and is_padded and has_whole else "."
+        if separator == ";" and is_padded and has_whole:
+            example = min(text for text in texts.values() if "." in text)
+            raise ValueError(
+                f"{example} may be {float(example):g} or {example.replace('.', '')}. Save the "
+                "numbers with no thousands separator, or all with their decimals"
+            )
+        mark = "."
     if mark is None:
         return {}
     changes = dict.fromkeys(map(ord, "., '’"), "") | {ord(mark): "."}
@@ -65,9 +74,18 @@ def rewritten(
 def as_lists(cells: list[str]) -> list[list[str | int | float]] | None:
     """A column of what Python, NumPy or JSON prints for a list, a tuple or a set. Else None."""
     distinct = set(cells) - {"", "set()"}
-    if not distinct or not all(map(_LIST.fullmatch, distinct)):
+    found = {
+        cell: match[match.lastindex or 0] for cell in distinct if (match := _LIST.fullmatch(cell))
+    }
+    # Among plain cells, one such as [unknown] is a name.
+    is_sure = len(found) == len(distinct) or any(
+        re.search("['\",]", text) for text in found.values()
+    )
+    if not (found and is_sure):
         return None
-    parsed = {cell: _items(cell[1:-1]) for cell in distinct}
+    parsed: dict[str, Any] = {
+        cell: _items(found[cell]) if cell in found else [cell] for cell in distinct
+    }
     return [parsed.get(cell, []) for cell in cells]
 
 

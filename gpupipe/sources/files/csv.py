@@ -198,8 +198,9 @@ def _from_lists(
     are_flags = len(widths) == 1 and max(widths) > 1 and all(value in (0, 1) for value in values)
     if separator is None or are_flags:
         return LabelColumn.of_rows(rows, table.place, classes)
-    inner = separator if separator.strip(", ") else None
-    lists = [[part for value in row for part in _split(str(value), inner)] for row in rows]
+    lists = [
+        [part for value in row for part in _split(str(value), separator) if part] for row in rows
+    ]
     return LabelColumn.of_lists(lists, table.place, classes)
 
 

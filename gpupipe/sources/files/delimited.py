@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import itertools
@@ -38,8 +39,13 @@ class Table:
 
     def lists(self, name: str) -> list[Any] | None:
         """The column, if its cells are lists."""
-        try:
+        with self._naming(name):
             return as_lists(self.cells(name))
+
+    @contextlib.contextmanager
+    def _naming(self, name: str) -> Iterator[None]:
+        try:
+            yield
         except ValueError as error:
             raise DataError(self.path, f"can't read a cell of {name!r}: {error}.") from error
 
@@ -54,7 +60,8 @@ class Table:
         """A column's text in Unicode NFC. A column of numbers is rewritten in the style 1200.5."""
         cells = self.cells(name)
         spelled = {cell: unicodedata.normalize("NFC", cell) for cell in set(cells)}
-        spelled |= rewritten(spelled, self.separator, self.decimal_mark)
+        with self._naming(name):
+            spelled |= rewritten(spelled, self.separator, self.decimal_mark)
         return [spelled[cell] for cell in cells]
 
     def decimal_mark(self) -> str | None:
@@ -66,7 +73,10 @@ class Table:
 
     def typed(self, name: str) -> np.ndarray:
         """A column as int64 or float64 (blanks as NaN) where that loses nothing, else as text."""
-        cells = self.plain(name)
+        try:
+            cells = self.plain(name)
+        except DataError:
+            return np.array(self.cells(name), object)
         distinct = set(cells)
         filled = {cell for cell in distinct if cell.lower() not in NO_NUMBER}
         words = {cell for cell in filled if not NUMBER.fullmatch(cell)}

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpupipe.sources.arrays import as_field
 from gpupipe.sources.files.delimited import Table
-from gpupipe.sources.labels import categories_of
+from gpupipe.sources.labels import categories_of, label_text
 from gpupipe.sources.text import column_key
 
 _LISTS = (list, tuple, set, frozenset, np.ndarray)
@@ -27,7 +27,10 @@ class Frame(Table):
     def cells(self, name: str) -> list[str]:
         key = column_key(name)
         if not self.columns[key]:
-            self.columns[key] += map(_text, self.values[key].tolist())
+            values = self.values[key].tolist()
+            if self.categories[key]:  # as their categories are spelled, with 1 for 1.0
+                values = [label_text(v) if isinstance(v, float) else v for v in values]
+            self.columns[key] += map(_text, values)
         return self.columns[key]
 
     def lists(self, name: str) -> list[Any] | None:

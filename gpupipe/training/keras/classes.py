@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,8 @@ import tensorflow as tf
 
 from gpupipe.base.lanes.keras_lanes import Model
 from gpupipe.plan.plan import Plan
-from gpupipe.sources import listing
+from gpupipe.sources import listing, numbering
+from gpupipe.training.keras.mistakes import names_of
 
 _trained_on: weakref.WeakKeyDictionary[Model, list[str]] = weakref.WeakKeyDictionary()
 
@@ -18,21 +20,21 @@ _trained_on: weakref.WeakKeyDictionary[Model, list[str]] = weakref.WeakKeyDictio
 @dataclass(frozen=True)
 class Renumbering:
     entries: tuple[str, ...]  # those of a batch that hold classes
-    numbers: tuple[int, ...]  # the model's number for each of the loader's classes
+    numbers: tuple[int, ...]  # the model's number for each of the loader's classes, or -1
     width: int  # how many classes the model has
 
     def __call__(self, name: str, values: tf.Tensor) -> tf.Tensor:
         if name not in self.entries:
             return values
         if values.dtype.is_floating:  # a column for each class. The last is one of zeros.
-            columns = np.full(self.width, len(self.numbers))
-            columns[[*self.numbers]] = np.arange(len(self.numbers))
+            own = {number: column for column, number in enumerate(self.numbers)}
+            columns = np.array([own.get(n, len(self.numbers)) for n in range(self.width)], np.int64)
             return tf.gather(tf.pad(values, [[0, 0], [0, 1]]), columns, axis=1)
         # A mask counts from 1. Its background and any padding stay as they are.
-        own, first = tf.cast(values, tf.int64), int(name == "mask")
-        place = tf.minimum(tf.maximum(own - first, 0), len(self.numbers) - 1)
+        given, first = tf.cast(values, tf.int64), int(name == "mask")
+        place = tf.minimum(tf.maximum(given - first, 0), len(self.numbers) - 1)
         renumbered = tf.gather(np.array(self.numbers, np.int64), place) + first
-        return tf.cast(tf.where(tf.equal(place, own - first), renumbered, own), values.dtype)
+        return tf.cast(tf.where(tf.equal(place, given - first), renumbered, given), values.dtype)
 
 
 def note_training(model: Model, plan: Plan) -> None:
@@ -46,22 +48,28 @@ def renumbering(model: Model, plan: Plan, used: set[str]) -> Renumbering | None:
     holding = ["label"] if plan.labels else ["box_labels", *["mask"] * bool(is_drawn)]
     if not (entries := tuple(name for name in holding if name in used)) or not own:
         return None
-    if _are_numbers(own):
-        if not trained or not set(own) <= set(trained):
-            return None
-    elif not trained or (_are_numbers(trained) and not set(own) <= set(trained)):
-        _require_every_class(model, plan, own, entries)
-        return None
     if own == trained:
         return None
-    if unknown := [name for name in own if name not in trained]:
+    unknown = [own[n] for n in _occurring(plan, len(own)) if own[n] not in (trained or ())]
+    if _are_numbers(own) and (unknown or not trained):
+        return None
+    if not trained or (unknown and _are_numbers(trained)):
+        _require_every_class(model, plan, own, entries)
+        return None
+    if unknown:
         raise ValueError(
             f"{plan.source.location} has classes that the model wasn't trained on: "
             f"{listing.some(unknown)}. The training classes are {listing.some(trained)}. Spell "
             "them alike, or give both sources the same classes=[...]."
         )
     number = {name: place for place, name in enumerate(trained)}
-    return Renumbering(entries, tuple(number[name] for name in own), len(trained))
+    return Renumbering(entries, tuple(number.get(name, -1) for name in own), len(trained))
+
+
+def _occurring(plan: Plan, count: int) -> Iterable[int]:
+    """Labels from 1 up leave class 0 empty, and so may an empty folder."""
+    values = plan.labels and plan.labels.values
+    return np.unique(values[plan.rows]).tolist() if isinstance(values, np.ndarray) else range(count)
 
 
 def _are_numbers(classes: list[str]) -> bool:
@@ -71,9 +79,15 @@ def _are_numbers(classes: list[str]) -> bool:
 def _require_every_class(
     model: Model, plan: Plan, own: list[str], entries: tuple[str, ...]
 ) -> None:
-    """Of a model that was loaded, or trained in another way, only the outputs tell anything."""
+    """Of a model that was loaded, or trained in another way, the classes can't be known."""
+    if other := numbering.in_another_order(plan.source, own):
+        raise ValueError(
+            f"{plan.source.location} and {other} number the same classes differently, and the "
+            "model may have been trained on either. Give both the training order as classes=[...]."
+        )
     outputs = getattr(model, "outputs", None) or []
-    if entries == ("label",) and len(outputs) == 1 and len(outputs[0].shape) == 2:
+    classifies = any("crossentropy" in name.lower() for name in names_of(model.loss))
+    if classifies and entries == ("label",) and len(outputs) == 1 and len(outputs[0].shape) == 2:
         width = outputs[0].shape[1] or 0
         if width > len(own) or (width == len(own) == 1 and plan.recipe.label_mode is None):
             raise ValueError(

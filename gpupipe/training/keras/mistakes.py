@@ -102,7 +102,7 @@ def one_hot_width(model: Model, y: Any, plan: Plan, train: Plan | None) -> int |
     """How wide `plan`'s integer labels must be made, for the loss that `train` trains with."""
     if "label" not in tf.nest.flatten(y):
         return None
-    losses = _names(model.loss)
+    losses = names_of(model.loss)
     classes = (train or plan).classes or plan.classes
     if (train or plan).augmentation.mixes():
         if y == "label":
@@ -113,7 +113,7 @@ def one_hot_width(model: Model, y: Any, plan: Plan, train: Plan | None) -> int |
 
 
 def _check_takes_soft_labels(model: Model, losses: list[str], classes: list[str] | None) -> None:
-    for name in losses + _names(keras_lanes.given_metrics(model)):
+    for name in losses + names_of(keras_lanes.given_metrics(model)):
         if name.lower().startswith("sparse"):
             raise ValueError(
                 f"MixUp and CutMix make soft labels, which {name} can't take. Compile with "
@@ -128,7 +128,7 @@ def _check_takes_soft_labels(model: Model, losses: list[str], classes: list[str]
         )
 
 
-def _names(given: Any) -> list[str]:
+def names_of(given: Any) -> list[str]:
     """Of losses or metrics, each given as a string, a function or an object."""
     return [
         (each if isinstance(each, str) else getattr(each, "__name__", type(each).__name__))

@@ -74,7 +74,7 @@ def test_splits_are_read_as_one_only_when_asked(tmp_path):
     images(tmp_path, "images/train/a.jpg", "images/val/a.jpg", "runs/plot.png")
     write(tmp_path, "labels/val/a.txt", LINE)
     write(tmp_path, "labels/train/a.txt", "")
-    with pytest.raises(ValueError, match='splits train, val.*split="train"'):
+    with pytest.raises(ValueError, match=r'splits train, val.*split="train"'):
         yolo_source(tmp_path)
     assert read_back(yolo_source(tmp_path, split=["val", "train"]))[0] == "images/val/a.jpg"
     source = yolo_source(tmp_path, split="all")
