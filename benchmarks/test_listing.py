@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import timeit
 
 import pytest
 
+import gpupipe as gp
 from gpupipe.sources.files.folder import folder_source
 
 FILES_A_CLASS = 1000
@@ -61,3 +63,13 @@ def test_a_million_paths_take_under_300_mb(benchmark, report, folder_of):
     benchmark.extra_info["peak_megabytes"] = megabytes
     report(f"A million paths: {megabytes:.0f} MB at the peak")
     assert megabytes < 300
+
+
+def test_splitting_a_million_rows(benchmark, targets, report, folder_of):
+    def seconds(count):
+        files = gp.from_folder(folder_of(count))
+        return min(timeit.repeat(lambda: files.split(0.8), number=1, repeat=3))
+
+    few, many = benchmark.pedantic(lambda: [seconds(100_000), seconds(1_000_000)])
+    report(f"split() of 100,000 and 1,000,000 files: {few:.2f} and {many:.2f} s")
+    targets({"5 s over its time": (5 / many, 1), "linear over its growth": (10 * few / many, 0.6)})
