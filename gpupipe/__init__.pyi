@@ -17,6 +17,8 @@ from .readers import from_tar as from_tar
 from .readers import from_tfrecord as from_tfrecord
 from .readers import from_voc as from_voc
 from .readers import from_yolo as from_yolo
+from .tools.comparing.compare import Comparison as Comparison
+from .tools.comparing.compare import compare as compare
 from .tools.sample import sample_folder as sample_folder
 from .training.distribute import input_fn as input_fn
 from .training.estimator import wrap_model_fn as wrap_model_fn

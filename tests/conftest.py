@@ -64,6 +64,9 @@ SLOW = [
     "transforms/test_policies.py*",
     "tuning/test_autotune.py*",
     "tuning/test_consumers.py*",
+    "tuning/test_dataset_tuning.py*",
+    "tuning/test_diagnosis.py*",
+    "tools/test_compare.py*",
     "test_exported.py*",
     "test_notebooks.py::test_it_runs*",
     "*::test_engines_agree*",
@@ -109,6 +112,9 @@ ON_BOTH_LANES = {
     "training/*": 3,
     "transforms/*": 1,
     "tuning/test_consumers.py*": 1,
+    "tuning/test_dataset_tuning.py::*made_again*": 1,
+    "tuning/test_diagnosis.py*": 1,
+    "tools/test_compare.py::*any_form*": 1,
 }
 
 

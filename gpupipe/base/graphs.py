@@ -11,30 +11,30 @@ import tensorflow as tf
 
 from gpupipe.base import lanes
 
-_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _RANDOM_OPS = re.compile(r"Random|TruncatedNormal|Multinomial|SampleDistortedBoundingBox")
 _READING_OPS = re.compile(r"ReadFile|MatchingFiles|Restore|.*Dataset")
 _ADVANCING_OPS = {"RngReadAndSkip", "AssignVariableOp", "AssignAddVariableOp"}
 
 
 def calls_python(graph: tf.Graph) -> bool:
-    return any(node.op in _PYTHON_OPS for node in _nodes(graph))
+    return any(node.op in PYTHON_OPS for node in nodes(graph))
 
 
 def reaches_outside(graph: tf.Graph) -> bool:
     """Whether it calls Python or reads a file, and so may change while its ops stay the same."""
-    return any(node.op in _PYTHON_OPS or _READING_OPS.match(node.op) for node in _nodes(graph))
+    return any(node.op in PYTHON_OPS or _READING_OPS.match(node.op) for node in nodes(graph))
 
 
 def random_op(graph: tf.Graph) -> str | None:
     """One of the ops that give other numbers in each call, if it has any."""
-    ops = {node.op for node in _nodes(graph)}
+    ops = {node.op for node in nodes(graph)}
     # A generator or a Keras layer seeds a stateless op from a variable that it then advances.
     draws = _RANDOM_OPS.search if ops & _ADVANCING_OPS else _RANDOM_OPS.match
     return min(filter(draws, ops), default=None)
 
 
-def _nodes(graph: tf.Graph) -> Iterator[Any]:
+def nodes(graph: tf.Graph) -> Iterator[Any]:
     definition = graph.as_graph_def()
     yield from definition.node
     for function in definition.library.function:
@@ -69,7 +69,7 @@ def chance_in(dataset: tf.data.Dataset) -> Chance:
     elif step.kind in ("Take", "Skip", "Shard"):
         chance.members = chance.members or chance.order
     for graph in step.graphs:
-        if any(node.op.startswith("ShuffleDataset") for node in _nodes(graph)):
+        if any(node.op.startswith("ShuffleDataset") for node in nodes(graph)):
             chance.order = "Shuffle"
         if step.kind == "Filter":
             chance.members = chance.members or random_op(graph)

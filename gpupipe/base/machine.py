@@ -19,9 +19,17 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def cores() -> int:
+def schedulable_cpus() -> int:
+    """The count that tf.data goes by, which knows of no quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    counts = [allowed or 1, *filter(None, [_slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE")])]
+    return allowed or 1
+
+
+def cores() -> int:
+    counts = [
+        schedulable_cpus(),
+        *filter(None, [_slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE")]),
+    ]
     for group in _groups("cpu"):
         quota = _numbers(group / "cpu.max") or [
             *_numbers(group / "cpu.cfs_quota_us"),

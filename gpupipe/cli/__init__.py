@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 
 from gpupipe.cli.app import run, wants_json
 
@@ -16,4 +17,9 @@ def main() -> None:
         # Native code prints straight to descriptor 1, so send that to stderr and print to a copy.
         sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, closefd=False)
         os.dup2(2, 1)
-    sys.exit(run(arguments))
+    code = run(arguments)
+    if any(thread.name == "gpupipe-timed" for thread in threading.enumerate()):
+        # The user's code has outlasted its deadline, and TensorFlow would wait for it at exit.
+        sys.stdout.flush()
+        os._exit(code)
+    sys.exit(code)

@@ -18,9 +18,18 @@ from typing import Annotated, Any
 import typer
 
 import gpupipe
-from gpupipe.cli import autotune, bench, check, doctor, preview, profiles
+from gpupipe.cli import autotune, bench, check, compare, doctor, preview, profiles
 from gpupipe.cli.options import Json
-from gpupipe.cli.output import BAD_DATA, BAD_USAGE, INTERRUPTED, Outcome, line, show, stderr
+from gpupipe.cli.output import (
+    BAD_DATA,
+    BAD_USAGE,
+    INTERRUPTED,
+    Outcome,
+    line,
+    show,
+    stderr,
+    with_flags,
+)
 from gpupipe.errors import DataError, PipelineWarning
 
 app = typer.Typer(
@@ -32,6 +41,7 @@ for _command in (
     bench.bench,
     autotune.autotune,
     check.check,
+    compare.compare,
     preview.preview,
     doctor.doctor,
     profiles.profiles,
@@ -96,7 +106,7 @@ def _failure(error: Exception, command: str) -> Outcome:
         quote = "Put quotes around a shard pattern. " * ("extra argument" in message)
         return _error(message, BAD_USAGE, f"{quote}`{path} --help` lists the options.")
     if isinstance(error, DataError):
-        hint = "`gpupipe check` lists every bad sample." * (command != "check")
+        hint = "`gpupipe check` lists every bad sample." * (command not in ("check", "compare"))
         return _error(str(error), BAD_DATA, hint, path=error.path, reason=error.reason)
     if isinstance(error, OSError) and error.filename:
         return _error(f"{error.filename}: {error.strerror}.", BAD_USAGE)
@@ -119,8 +129,8 @@ def gist(error: Exception) -> str:
 
 
 def _error(message: str, code: int, hint: str = "", **details: str) -> Outcome:
-    if found := re.search(r"\b(image|label|root)=(?!None)", message):
-        hint = f"On the command line, {found[0]} is --{found[1]}."
+    if flags := with_flags(message).removeprefix(message).strip():
+        hint = flags
     elif _PYTHON_ADVICE.search(message):
         hint = "To pass Python arguments, write the pipeline in a file and give file.py:name."
     show([line("Error:", message, "bold red"), *filter(None, [hint])], stderr)
@@ -135,7 +145,7 @@ def _shown_warnings() -> Iterator[list[str]]:
     def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
         if str(message) not in seen:
             seen.append(str(message))
-            show([line("Warning:", str(message), "bold yellow")], stderr)
+            show([line("Warning:", with_flags(str(message)), "bold yellow")], stderr)
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", PipelineWarning)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gpupipe.cli import options, user_code
-from gpupipe.cli.inputs import training_pipeline
+from gpupipe.cli.inputs import our_recipe, training_input
 from gpupipe.cli.layout import Layout
 from gpupipe.cli.output import FINE, INTERRUPTED, Outcome, working
 
@@ -29,7 +29,7 @@ def autotune(
         typer.Option(
             metavar="SECONDS",
             callback=options.positive,
-            help="Time to search. Start-up adds up to 10 s.",
+            help="Time for the whole run, but for imports.",
         ),
     ] = 60,
     step_ms: Annotated[
@@ -61,19 +61,24 @@ def autotune(
     label: options.Label = None,
     masks: options.Masks = None,
     root: options.Root = None,
+    shape: options.Shape = None,
+    arg: options.Arguments = None,
     as_json: options.Json = False,
 ) -> Outcome:
     """Find and save this machine's best settings.
 
     Searches a memory cache, prefetch, threads, the shuffle buffer and the engine, and names the
     bottleneck and its remedy. The next build() uses the result. Ctrl-C shows the best so far.
+    For a hand-written dataset, it names the mistakes and prints the edits.
     """
     if model is not None and step_ms is not None:
         raise ValueError("--step-ms stands in for a model. Give it or --model, not both.")
-    started = time.perf_counter()
-    pipeline, bare = training_pipeline(target, Layout(image, label, masks, root), size, batch)
-    from gpupipe.tuning.autotune import tune
-
+    with working("Starting TensorFlow"):
+        from gpupipe.tuning.autotune import tune
+        from gpupipe.tuning.result import details_of
+    deadline = time.perf_counter() + budget
+    layout = Layout(image, label, masks, root, shape, arg)
+    pipeline, bare = training_input(target, layout, size, batch)
     with working("Building the pipeline") as update:
         result = tune(
             pipeline,
@@ -84,7 +89,9 @@ def autotune(
             save=save,
             report=report,
             bare=bare,
-            waited=time.perf_counter() - started,
+            deadline=deadline,
             on_progress=lambda share, what: update(share, 1, what),
         )
+    if bare and not isinstance(pipeline, dict):
+        details_of(result).notes.append(our_recipe(pipeline))
     return Outcome(result.as_json(), [str(result)], INTERRUPTED if result.interrupted else FINE)

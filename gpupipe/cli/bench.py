@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpupipe.cli import options
-from gpupipe.cli.inputs import built, summary, training_pipeline
+from gpupipe.cli.inputs import built, our_recipe, summary, training_input
 from gpupipe.cli.layout import Layout
 from gpupipe.cli.output import Block, Outcome, line, table, working
 
@@ -45,13 +45,25 @@ def bench(
     label: options.Label = None,
     masks: options.Masks = None,
     root: options.Root = None,
+    shape: options.Shape = None,
+    arg: options.Arguments = None,
     as_json: options.Json = False,
 ) -> Outcome:
     """Time each stage and the whole pipeline.
 
     Data gets a typical training recipe: shuffle, random resized crop, flip, rotation, normalise.
     """
-    pipeline, bare = training_pipeline(target, Layout(image, label, masks, root), size, batch)
+    layout = Layout(image, label, masks, root, shape, arg)
+    pipeline, bare = training_input(target, layout, size, batch)
+    if isinstance(pipeline, dict):
+        from gpupipe.cli import handwritten
+
+        if compare or transforms or augment:
+            raise ValueError(
+                "--compare, --transforms and --augment need a pipeline or data. To time a "
+                "hand-written dataset beside its port, run `gpupipe compare OLD NEW`."
+            )
+        return handwritten.bench(pipeline, seconds)
     from gpupipe.loader import cursor_of
     from gpupipe.tools.bench.chain_text import parse_chain
     from gpupipe.tools.bench.transform_rates import race_chains
@@ -65,6 +77,7 @@ def bench(
         data = {"source": summary(pipeline), **measure_stages(made, seconds).as_json()}
     data["profile"] = made.profile and made.profile.path
     blocks = list(_stage_blocks(loader, data))
+    blocks += [our_recipe(pipeline)] if bare else []
     if peer is not None:
         data["compare"] = _compare(peer, 2 * seconds)
         blocks += _compare_blocks(data["compare"], bare)
@@ -97,15 +110,13 @@ def _endless_typical(pipeline: Pipeline) -> Pipeline:
     """The same data, size and batch. Nobody can hand-write an unknown recipe's equal."""
     from gpupipe.pipeline import Pipeline, recipe_of
     from gpupipe.plan.recipe import Recipe
-    from gpupipe.tools.bench.compare import require_comparable
-    from gpupipe.tools.bench.typical import typical_pipeline
+    from gpupipe.tools.bench.typical import typical_pipeline, typical_size
 
     own = recipe_of(pipeline)
-    require_comparable(own)
-    assert own.decode is not None
     data = replace(Recipe(own.source), label_mode=own.label_mode, options=own.options)
     data = replace(data, rows=own.rows, selections=own.selections)
-    return typical_pipeline(Pipeline(data), own.decode.size, own.batch_size).repeat()
+    size = own.decode.size if own.decode else typical_size(pipeline)
+    return typical_pipeline(Pipeline(data), size, own.batch_size).repeat()
 
 
 def _compare(pipeline: Pipeline, seconds: float) -> dict[str, Any]:

@@ -8,12 +8,22 @@ from typing import TYPE_CHECKING
 from gpupipe.cli import options
 from gpupipe.cli.inputs import open_input, summary
 from gpupipe.cli.layout import Layout
-from gpupipe.cli.output import BAD_DATA, FINE, Block, Outcome, counted, line, table, working
+from gpupipe.cli.output import (
+    BAD_DATA,
+    FINE,
+    Block,
+    Outcome,
+    counted,
+    line,
+    table,
+    with_flags,
+    working,
+)
 
 if TYPE_CHECKING:
     from gpupipe.tools.check import CheckReport
 
-_MOST_ROWS, _MOST_BAD = 20, 200
+_MOST_ROWS, _MOST_BAD, _MOST_ALIKE = 20, 200, 5
 
 
 def check(
@@ -22,14 +32,21 @@ def check(
     label: options.Label = None,
     masks: options.Masks = None,
     root: options.Root = None,
+    shape: options.Shape = None,
+    arg: options.Arguments = None,
     as_json: options.Json = False,
 ) -> Outcome:
     """Read every sample, and list the bad ones.
 
     Also counts classes, sizes, formats and byte-identical duplicates. Exits with 1 if any sample
-    is bad.
+    is bad. For a hand-written dataset, it names the mistakes, and exits with 1 if one changes the
+    data.
     """
-    pipeline = open_input(target, Layout(image, label, masks, root))
+    pipeline = open_input(target, Layout(image, label, masks, root, shape, arg))
+    if isinstance(pipeline, dict):
+        from gpupipe.cli import handwritten
+
+        return handwritten.check(pipeline)
     from gpupipe.pipeline import recipe_of
     from gpupipe.tools.check import check as read_everything
 
@@ -77,9 +94,16 @@ def _faults(report: CheckReport) -> Iterator[Block]:
             yield line("", f"  {names}{' (their labels differ)' * group['labels_differ']}")
         yield from _rest(len(groups) - _MOST_ROWS)
     yield ""
-    for bad in report.bad[:_MOST_BAD]:
-        yield line(f"{bad['path']}:", bad["reason"], "red")
-    yield from _rest(len(report.bad) - _MOST_BAD)
+    by_reason: dict[str, list[str]] = {}
+    for bad in report.bad:
+        by_reason.setdefault(bad["reason"], []).append(bad["path"])
+    lines = []
+    for reason, paths in by_reason.items():
+        shared = [f"{paths[0]} and {len(paths) - 1:,} more"]
+        named = shared if len(paths) > _MOST_ALIKE else paths
+        lines += [line(f"{each}:", with_flags(reason), "red") for each in named]
+    yield from lines[:_MOST_BAD]
+    yield from _rest(len(lines) - _MOST_BAD)
     verdict = f"{len(report.bad):,} bad." if report.bad else "none bad."
     style = "bold red" if report.bad else "bold green"
     yield line(f"{counted(report.samples, 'sample')}, {verdict}", "", style)

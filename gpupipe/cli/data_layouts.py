@@ -29,10 +29,19 @@ def read_data(target: str, layout: Layout) -> Pipeline:
     path = listing.absolute(target, "TARGET")
     # Indexing shards shows its own progress.
     if (read_shards := _shard_reader(path)) is not None:
-        layout.allow("shards", "image", "label", "masks")
-        return read_shards(path, image=layout.image, label=layout.label, mask=layout.masks)
+        has_pixels = read_shards is readers.from_tfrecord
+        layout.allow("shards", "image", "label", "masks", *["shape"] * has_pixels)
+        more = {} if layout.shape is None else {"shape": _parse_shape(layout.shape)}
+        return read_shards(path, image=layout.image, label=layout.label, mask=layout.masks, **more)
     with working("Listing the samples"):
         return _folder(path, layout) if listing.is_folder(path) else _file(path, layout)
+
+
+def _parse_shape(text: str) -> tuple[int, ...]:
+    sides = re.split(r"\s*[x×,]\s*", text.lower().strip("()[] "))
+    if len(sides) not in (2, 3) or not all(map(str.isdecimal, sides)):
+        raise ValueError(f"--shape must be like 32x32x3, not {text!r}.")
+    return tuple(map(int, sides))
 
 
 def _shard_reader(path: str) -> Callable[..., Pipeline] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpupipe.cli import user_code
 from gpupipe.cli.layout import Layout
@@ -16,13 +16,15 @@ if TYPE_CHECKING:
     from gpupipe.pipeline import Pipeline
     from gpupipe.plan.recipe import Recipe
 
-SIZE, BATCH = (224, 224), 64
+Held = dict[str, Any]  # hand-written datasets, by their names
+
+BATCH = 64
 # The fields of a recipe that choose the data, and say nothing of what to do with it.
 _OF_DATA = ("source", "label_mode", "rows", "selections", "vectors", "options")
 
 
-def open_input(target: str | None, layout: Layout) -> Pipeline:
-    """The user's own pipeline, or else one that has only a source."""
+def open_input(target: str | None, layout: Layout) -> Pipeline | Held:
+    """The user's own pipeline or datasets, or else a pipeline that has only a source."""
     is_code = target is not None and user_code.is_reference(target)
     if target is not None and not is_code:
         _require_existing(target)
@@ -31,25 +33,38 @@ def open_input(target: str | None, layout: Layout) -> Pipeline:
 
     if target is None:
         target = _sample()
-    if is_code:
-        layout.allow("a pipeline from a Python file")
-        return _with_labels(user_code.pipeline(target))
-    return _with_labels(read_data(target, layout))
+    if not is_code:
+        return _with_labels(read_data(target, layout))
+    layout.allow("a pipeline from a Python file", "arg")
+    found = user_code.input_of(target, layout.arg)
+    return found if isinstance(found, dict) else _with_labels(found)
 
 
-def training_pipeline(
+def training_input(
     target: str | None, layout: Layout, size: str | None, batch: int | None
-) -> tuple[Pipeline, bool]:
-    """A pipeline that can be built, and whether it is the typical recipe over bare data."""
-    shape = SIZE if size is None else _parse_size(size)
-    pipeline = open_input(target, layout)
-    if _is_bare(pipeline):
-        from gpupipe.tools.bench.typical import typical_pipeline
+) -> tuple[Pipeline | Held, bool]:
+    """What can be run, and whether it is the typical recipe over bare data."""
+    shape = None if size is None else _parse_size(size)
+    found = open_input(target, layout)
+    if not isinstance(found, dict) and _is_bare(found):
+        from gpupipe.tools.bench.typical import typical_pipeline, typical_size
 
-        return typical_pipeline(pipeline, shape, batch or BATCH), True
+        return typical_pipeline(found, shape or typical_size(found), batch or BATCH), True
     if size is not None or batch is not None:
         raise ValueError(f"--size and --batch are for data, and {target} has a recipe of its own.")
-    return pipeline, False
+    return found, False
+
+
+def our_recipe(pipeline: Pipeline) -> str:
+    """Says that the figures aren't those of the user's own recipe."""
+    recipe = _recipe(pipeline)
+    assert recipe.decode is not None
+    return (
+        "This is gpupipe's typical recipe, at {} × {} in batches of {}. ".format(
+            *recipe.decode.size, recipe.batch_size
+        )
+        + "Change it with --size and --batch, or give your own as file.py:name."
+    )
 
 
 def built(pipeline: Pipeline, seed: int = 0) -> Loader:

@@ -13,9 +13,11 @@ class Layout:
     label: str | None = None
     masks: str | None = None
     root: str | None = None
+    shape: str | None = None
+    arg: list[str] | None = None
 
     def allow(self, kind: str, *names: str) -> None:
         """Refuse the options that would do nothing."""
         for name, value in vars(self).items():
-            if value is not None and name not in names:
+            if value not in (None, []) and name not in names:
                 raise ValueError(f"--{name} doesn't apply to {kind}. Leave it out.")

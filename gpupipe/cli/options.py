@@ -23,7 +23,10 @@ Target = Annotated[
     str | None,
     typer.Argument(metavar="TARGET", help=f"{_TARGETS} By default, a built-in sample."),
 ]
-Size = Annotated[str | None, _option("--size", "N|HxW", "Decode to this size.  [default: 224]")]
+Size = Annotated[
+    str | None,
+    _option("--size", "N|HxW", "Decode to this size.  [default: 224, or less for small images]"),
+]
 BatchSize = Annotated[
     int | None, _option("--batch", "N", "Samples in a batch.  [default: 64]", min=1)
 ]
@@ -34,6 +37,13 @@ Masks = Annotated[
 ]
 Root = Annotated[
     str | None, _option("--root", "FOLDER", "Where a CSV's or COCO file's image paths start.")
+]
+Shape = Annotated[
+    str | None, _option("--shape", "HxWxC", "The shape of the raw pixels in TFRecords.")
+]
+Arguments = Annotated[
+    list[str] | None,
+    _option("--arg", "NAME=VALUE", "An argument for the function in file.py:name. Repeat it."),
 ]
 
 

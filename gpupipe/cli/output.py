@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +54,17 @@ def table(
     for row in rows:
         result.add_row(*(Text(printable(cell)) for cell in row))
     return result
+
+
+def with_flags(advice: str) -> str:
+    """The library names Python's arguments, so add the flag for one that has it."""
+    found = re.search(r"\b(image|label|root|shape|mask|ram_budget|step_ms)s?=(?!None)", advice)
+    if found is None:
+        return advice
+    flag = {"mask": "masks"}.get(found[1], found[1]).replace("_", "-")
+    sides = re.match(r"\(((?:\d+, )+\d+)\)", advice[found.end() :])
+    value = f" {sides[1].replace(', ', 'x')}" if sides else ""
+    return f"{advice} On the command line, {found[0]} is --{flag}{value}."
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

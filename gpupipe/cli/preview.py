@@ -9,7 +9,7 @@ import typer
 
 from gpupipe.base import storage
 from gpupipe.cli import options
-from gpupipe.cli.inputs import built, summary, training_pipeline
+from gpupipe.cli.inputs import built, summary, training_input
 from gpupipe.cli.layout import Layout
 from gpupipe.cli.output import Outcome, line, working
 
@@ -35,6 +35,8 @@ def preview(
     label: options.Label = None,
     masks: options.Masks = None,
     root: options.Root = None,
+    shape: options.Shape = None,
+    arg: options.Arguments = None,
     as_json: options.Json = False,
 ) -> Outcome:
     """Draw samples beside their augmentations.
@@ -43,7 +45,13 @@ def preview(
     """
     if out.suffix.lower() not in _FORMATS:
         raise ValueError(f"--out must end in {', '.join(_FORMATS)}, but got {out.name}.")
-    pipeline, _ = training_pipeline(target, Layout(image, label, masks, root), size, batch)
+    layout = Layout(image, label, masks, root, shape, arg)
+    pipeline, _ = training_input(target, layout, size, batch)
+    if isinstance(pipeline, dict):
+        raise TypeError(
+            f"preview draws a Pipeline, and {target} is a dataset. "
+            "`gpupipe compare --out` draws one beside its port."
+        )
     loader = built(pipeline, seed)
     with working("Drawing"):
         picture = loader.preview(samples, variations)

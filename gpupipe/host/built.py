@@ -117,6 +117,8 @@ def build(recipe: Recipe, seed: int, use_profile: bool = True) -> Built:
     else:
         fills = recipe.cache == "auto" or speed.cache
         cache = Cache(plan.size, by_profile=recipe.cache is None) if fills else None
+        if cache and cache.by_profile:  # which nobody asked for, so it must hide no change
+            cache.watch(plan.source.content_stamp)
         host = HostDatasets(replace(plan, cache=cache) if cache else plan, skipped)
     memory.require_room_for_a_batch(host)
     if speed.ram_budget or host.plan.filling or tuned:

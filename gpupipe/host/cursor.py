@@ -84,6 +84,8 @@ class Cursor:
     def batches(self, consumer: Consumer | None = None) -> Iterator[Any]:
         """The next epoch, or with `repeat()` all that follow. The position moves with them."""
         _require_eager()
+        if (kept := self.built.plan.filling) and self._waiting and kept.is_outdated():
+            self.stop_reading_ahead()  # it began before the files changed
         loop = self._run(consumer or self.built.route)
         next(loop)  # it takes its epoch now, and from here on is told of every `seek`
         return loop

@@ -45,6 +45,8 @@ class Cache:
         self._verify: Callable[[np.ndarray], None] | None = None
         self._lock = threading.Lock()
         self._next_look = 0
+        self._stamp: tuple[Callable[[], str | None], str | None] | None = None
+        self._is_outdated = False
         self.alive.add(self)
 
     @classmethod
@@ -63,6 +65,16 @@ class Cache:
         cache.used, cache.replaces_source = 0 if verify else bytes_held(cache._arrays), True
         cache._publish(indices)
         return cache
+
+    def watch(self, stamp: Callable[[], str | None]) -> None:
+        """Go out of use for good once `stamp` changes, as it does when a file is rewritten."""
+        self._stamp = stamp, stamp()
+
+    def is_outdated(self) -> bool:
+        if self._stamp is not None and not self._is_outdated:
+            look, first = self._stamp
+            self._is_outdated = first is None or look() != first
+        return self._is_outdated
 
     def moved_to(self, device: str, delivered: Schema, names: Collection[str], pads: bool) -> Cache:
         """The same rows with these pictures on the device, shaped as they are `delivered`.

@@ -19,6 +19,7 @@ from gpupipe.plan.recipe import Recipe
 from gpupipe.plan.settings import TUNABLE, check_settings
 
 FORMAT, VERSION = "gpupipe-profile", 1
+_USUALLY_TIMED = 10  # seconds, for a profile that doesn't say
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Profile:
     machine: dict[str, Any]
     target: str
     created: str
+    timed_seconds: float
 
 
 def folder() -> Path:
@@ -51,7 +53,9 @@ def _path(key: str) -> Path:
     return folder() / f"{key}-{storage.digest(json.dumps(this_machine(), sort_keys=True))[:8]}.json"
 
 
-def save(recipe: Recipe, settings: Mapping[str, Any], *, bare: bool = False) -> Path:
+def save(
+    recipe: Recipe, settings: Mapping[str, Any], *, bare: bool = False, timed_seconds: float = 0
+) -> Path:
     """Save settings for this recipe or, if `bare`, for any over the same data at the same size."""
     document = {
         "format": FORMAT,
@@ -60,6 +64,7 @@ def save(recipe: Recipe, settings: Mapping[str, Any], *, bare: bool = False) -> 
         "target": recipe.source.location,
         "machine": this_machine(),
         "settings": _checked(settings),
+        "timed_seconds": timed_seconds,
     }
     path = _path(identity.of_profile(recipe, bare))
     with storage.replacing(path, storage.PRIVATE) as file:
@@ -73,13 +78,22 @@ def read(path: Path) -> Profile:
         document = json.loads(path.read_bytes())
         if document["format"] == FORMAT and document["version"] == VERSION:
             settings, made_on = _checked(document["settings"]), dict(document["machine"])
+            timed = float(document.get("timed_seconds", _USUALLY_TIMED))
             return Profile(
-                path, settings, made_on, str(document["target"]), str(document["created"])
+                path, settings, made_on, str(document["target"]), str(document["created"]), timed
             )
         newer = document["format"] == FORMAT and document["version"] > VERSION
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"it is damaged ({error})") from error
     raise ValueError("it was saved by a newer gpupipe" if newer else "it is damaged")
+
+
+def timed_seconds(recipe: Recipe, bare: bool) -> float:
+    """How long the profile that `save` would replace was measured for, or 0 if there is none."""
+    try:
+        return read(_path(identity.of_profile(recipe, bare))).timed_seconds
+    except ValueError:
+        return 0
 
 
 def find(recipe: Recipe) -> Profile | None:

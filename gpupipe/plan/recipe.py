@@ -89,7 +89,9 @@ class Recipe:
     def may_cache_unasked(self) -> bool:
         """Whether keeping the decoded samples would save work and leave the batches as they are."""
         is_allowed = self.options.get("auto_cache", True) and not (self.cache or self.service)
-        return bool(is_allowed and self.decode and not self.draws_window and self.source.has_table)
+        # Only local files can be watched for changes in every epoch.
+        is_watchable = not self.source.is_anonymous and "://" not in self.source.location
+        return bool(is_allowed and is_watchable and self.decode and not self.draws_window)
 
     @property
     def shuffle_kind(self) -> str | None:

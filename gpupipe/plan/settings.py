@@ -74,7 +74,8 @@ def resolve(
     if plan.recipe.shuffle_kind != "buffer":
         values.pop("shuffle_buffer", None)
     elif "shuffle_buffer" not in given:
-        buffer, budget = values.get("shuffle_buffer"), values.get("ram_budget")
+        buffer = None if plan.source.is_anonymous else values.get("shuffle_buffer")
+        budget = values.get("ram_budget")
         default = _default_buffer(plan, budget)
         if buffer is None or not _suits(plan, buffer, default, budget):
             values["shuffle_buffer"] = default

@@ -25,7 +25,7 @@ Tag = tuple[tuple[float, float, float, float], str, int]  # its corners, its tex
 
 _SHORTEST, _LONGEST = 160, 320  # the limits of a picture's longer side
 _LINE, _GAP = 18, 8
-_PAPER, _INK = (245, 245, 245), (30, 30, 30)
+PAPER, _INK = (245, 245, 245), (30, 30, 30)
 _MASK_OPACITY = 100  # of 255
 # How many names of boxes a picture may show, and the share of it that they may cover.
 _MOST_TAGS, _MOST_TAGGED = 6, 0.08
@@ -61,21 +61,21 @@ def draw_preview(
     scale = _scale_for(int(frame.max()))
     height, width = max(round(frame[0] * scale), 1), max(round(frame[1] * scale), _SHORTEST)
     across, down = width + _GAP, height + _LINE * (2 if files else 1) + _GAP
-    sheet = Image.new("RGB", (_GAP + across * len(columns), _GAP + _LINE + down * count), _PAPER)
+    sheet = Image.new("RGB", (_GAP + across * len(columns), _GAP + _LINE + down * count), PAPER)
     pen = ImageDraw.Draw(sheet)
     untagged: set[int] = set()  # the classes of boxes that were too crowded for their names
     for row, file in enumerate(files):
-        _write(pen, (_GAP, _GAP + 2 * _LINE + row * down + height), file, sheet.width - 2 * _GAP)
+        write(pen, (_GAP, _GAP + 2 * _LINE + row * down + height), file, sheet.width - 2 * _GAP)
     for place, column in enumerate(columns):
         left = _GAP + place * across
-        _write(pen, (left, _GAP), titles[place], width)
+        write(pen, (left, _GAP), titles[place], width)
         for row in range(count):
             sample, top = _rows(column, row), _GAP + _LINE + row * down
             picture = _picture(sample, scale, augmentation.fill.mask_value, box_classes, untagged)
             sheet.paste(picture, (left, top))
             words = [f"#{sample['index']}"] if place == 0 and "index" in sample else []
             words += [_label_text(sample["label"], classes)] if "label" in sample else []
-            _write(pen, (left, top + height + 2), "  ".join(words), width)
+            write(pen, (left, top + height + 2), "  ".join(words), width)
     return _with_legend(sheet, sorted(untagged), box_classes) if untagged else sheet
 
 
@@ -87,7 +87,7 @@ def _with_legend(sheet: Image.Image, labels: list[int], names: Names) -> Image.I
             left, top = _GAP, top + _LINE
         tags.append(((left, top, left + length, top + 13), text, label))
         left += length + _GAP
-    longer = Image.new("RGB", (sheet.width, top + _LINE + _GAP), _PAPER)
+    longer = Image.new("RGB", (sheet.width, top + _LINE + _GAP), PAPER)
     longer.paste(sheet)
     _draw_tags(ImageDraw.Draw(longer), tags)
     return longer
@@ -297,5 +297,5 @@ def _fitted(text: str, width: int) -> str:
     return text + "..."
 
 
-def _write(pen: ImageDraw.ImageDraw, place: tuple[int, int], text: str, width: int) -> None:
+def write(pen: ImageDraw.ImageDraw, place: tuple[int, int], text: str, width: int) -> None:
     pen.text(place, _fitted(text, width), _INK, _font())

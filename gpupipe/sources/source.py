@@ -128,6 +128,11 @@ class Source(abc.ABC):
     endless: bool = False
 
     @property
+    def is_anonymous(self) -> bool:
+        """Whether `location` has only shapes and types, which other data may share."""
+        return self.kind in ("arrays", "dataset")
+
+    @property
     def has_masks(self) -> bool:
         return "mask" in self.payload or bool(self.objects and self.objects.masks)
 

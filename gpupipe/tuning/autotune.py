@@ -15,13 +15,21 @@ from gpupipe.host.built import build
 from gpupipe.loader import Loader
 from gpupipe.pipeline import Pipeline, recipe_of
 from gpupipe.plan import profile
+from gpupipe.plan.recipe import Recipe
 from gpupipe.tuning.consumers import check_model, consumer
+from gpupipe.tuning.handwritten import holders
+from gpupipe.tuning.handwritten.tuner import tune_dataset
 from gpupipe.tuning.report.page import render
 from gpupipe.tuning.result import TuneResult, details_of
 from gpupipe.tuning.rig import Rig
 from gpupipe.tuning.tuner import Progress, Tuner
 
 _FREE_START_SECONDS = 7  # a longer start-up is taken out of the budget
+_AS_GOOD = 0.8  # of the time that the saved profile was measured for
+_KEPT = (
+    "This run was cut short, so the saved profile stays: it was measured for longer. To replace "
+    "it, allow a longer budget, or remove it with `gpupipe profiles`."
+)
 _CACHED_ELSEWHERE = (
     "Pipelines over this data that have no random crop in decode() will keep their decoded samples "
     "in memory, where those fit. options(auto_cache=False) declines that."
@@ -29,7 +37,7 @@ _CACHED_ELSEWHERE = (
 
 
 def autotune(
-    pipeline: Pipeline,
+    pipeline: Any,
     model: Any = None,
     *,
     budget: float = 60,
@@ -40,11 +48,15 @@ def autotune(
 ) -> TuneResult:
     """Find this machine's best settings for a pipeline, and name its bottleneck.
 
+    A hand-written `tf.data.Dataset` is diagnosed and tuned too: see the result's `mistakes` and
+    `dataset`. Nothing is saved for one.
+
     Settings given in `options`, and a buffer size given to `shuffle`, stay as they are. Ctrl-C
     returns the best so far, and saves nothing.
 
     Args:
-        pipeline: The pipeline as it will be used, before `build`.
+        pipeline: The pipeline as it will be used, before `build`. Or a dataset, anything that
+            holds datasets, or a function of no arguments that returns either.
         model: A Keras model to feed `image` and `label` (or `mask`). If compiled it takes training
             steps, else it predicts. Its weights and optimiser end up as they were.
         budget: Seconds to spend, above 0. Up to 7 seconds of start-up come on top.
@@ -53,6 +65,10 @@ def autotune(
             or half of what is free in this container.
         save: Whether to save a profile, which the pipeline's next `build` uses.
         report: A file to write an HTML page with plots to.
+
+    Example:
+        result = gp.autotune(lambda: input_fn(batch_size=64), step_ms=40, budget=20)
+        print(result)
     """
     return tune(
         pipeline,
@@ -66,7 +82,7 @@ def autotune(
 
 
 def tune(
-    pipeline: Pipeline,
+    pipeline: Any,
     model: Any = None,
     *,
     budget: float = 60,
@@ -76,17 +92,46 @@ def tune(
     report: str | os.PathLike[str] | None = None,
     bare: bool = False,
     on_progress: Progress | None = None,
-    waited: float = 0,
+    deadline: float | None = None,
 ) -> TuneResult:
     """`autotune`. A `bare` profile is for the data, and progress runs from 0 to 1.
 
-    `waited` is the seconds that the user has already waited, such as for imports.
+    A `deadline`, on the clock of `time.perf_counter`, takes the start-up out of the budget.
     """
     _check(pipeline, model, budget, step_ms)
     page = None if report is None else storage.writable("report", report)
+    limit = None if ram_budget is None else machine.parse_bytes("ram_budget", ram_budget)
+    found = holders.called(pipeline) if callable(pipeline) else pipeline
+    if isinstance(found, Pipeline):
+        result = _tune_pipeline(
+            found, model, budget, step_ms, limit, save, bare, on_progress, deadline
+        )
+    else:
+        held = holders.held_datasets(found)
+        with consumer(model, step_ms) as step:
+            end = max(deadline or 0, time.perf_counter() + (1 if deadline else budget))
+            result = tune_dataset(held, step, end)
+    if page is not None:
+        with _keeping_the_result(result, "report", "Choose another path"):
+            with storage.replacing(page) as file:
+                file.write(render(result).encode())
+            details_of(result).report = str(page)
+    return result
+
+
+def _tune_pipeline(
+    pipeline: Pipeline,
+    model: Any,
+    budget: float,
+    step_ms: float | None,
+    limit: int | None,
+    save: bool,
+    bare: bool,
+    on_progress: Progress | None,
+    deadline: float | None,
+) -> TuneResult:
     recipe = recipe_of(pipeline)
-    if ram_budget is not None:
-        limit = machine.parse_bytes("ram_budget", ram_budget)
+    if limit is not None:
         recipe = replace(recipe, options={**recipe.options, "ram_budget": limit})
 
     start, interrupted = time.perf_counter(), False
@@ -96,28 +141,36 @@ def tune(
         tuner = Tuner(rig, recipe.options.get("ram_budget"), build_seconds)
         startup_seconds = time.perf_counter() - start
         try:
-            overdue = max(waited + startup_seconds - _FREE_START_SECONDS, 0)
-            tuner.run(max(budget - overdue, min(budget, 1)), on_progress)
+            if deadline is None:
+                overdue = max(startup_seconds - _FREE_START_SECONDS, 0)
+                tuner.run(max(budget - overdue, min(budget, 1)), on_progress)
+            else:
+                left = max(deadline - time.perf_counter(), 1e-3)
+                tuner.run(left, on_progress, first_look=left)
         except KeyboardInterrupt:
             interrupted = True
         result = tuner.result()
     result.interrupted, details_of(result).startup_seconds = interrupted, startup_seconds
 
     if save and not interrupted and result.images_per_second is not None:
-        tuned = {name: value for name, value in result.best.items() if name not in tuner.given}
-        if bare and tuner.cache_pays:
-            tuned["cache"] = "memory"
-            details_of(result).notes.append(_CACHED_ELSEWHERE)
-        with _keeping_the_result(
-            result, "profile", "Set GPUPIPE_CACHE_DIR to a folder that allows it"
-        ):
-            result.profile = str(profile.save(recipe, tuned, bare=bare))
-    if page is not None:
-        with _keeping_the_result(result, "report", "Choose another path"):
-            with storage.replacing(page) as file:
-                file.write(render(result).encode())
-            details_of(result).report = str(page)
+        _save(recipe, result, tuner, bare)
     return result
+
+
+def _save(recipe: Recipe, result: TuneResult, tuner: Tuner, bare: bool) -> None:
+    notes = details_of(result).notes
+    if tuner.was_hurried and tuner.timed_seconds < _AS_GOOD * profile.timed_seconds(recipe, bare):
+        notes.append(_KEPT)
+        return
+    tuned = {name: value for name, value in result.best.items() if name not in tuner.given}
+    if recipe.shuffle_kind != "buffer" or recipe.source.is_anonymous:
+        tuned.pop("shuffle_buffer", None)
+    if bare and tuner.cache_pays:
+        tuned["cache"] = "memory"
+        notes.append(_CACHED_ELSEWHERE)
+    with _keeping_the_result(result, "profile", "Set GPUPIPE_CACHE_DIR to a folder that allows it"):
+        path = profile.save(recipe, tuned, bare=bare, timed_seconds=tuner.timed_seconds)
+        result.profile = str(path)
 
 
 @contextlib.contextmanager
@@ -131,9 +184,10 @@ def _keeping_the_result(result: TuneResult, what: str, fix: str) -> Iterator[Non
 
 
 def _check(pipeline: Any, model: Any, budget: Any, step_ms: Any) -> None:
-    if not isinstance(pipeline, Pipeline):
-        fix = " Pass it as it is before build()." * isinstance(pipeline, Loader)
-        raise TypeError(f"autotune takes a Pipeline, but got {type(pipeline).__name__}.{fix}")
+    if isinstance(pipeline, Loader):
+        raise TypeError(
+            "autotune takes a Pipeline, but got Loader. Pass it as it is before build()."
+        )
     if arguments.number("budget", budget) <= 0:
         raise ValueError(f"budget must be above 0 seconds, but got {budget}.")
     if step_ms is not None and arguments.number("step_ms", step_ms) < 0:

@@ -16,6 +16,8 @@ from gpupipe.tuning.buffers import BufferStudy
 
 Grid = list[list[str]]  # the first row is the heading
 
+_LOOKS_FASTER = 1.05
+
 
 @dataclass(frozen=True)
 class Measured:
@@ -34,6 +36,19 @@ class Measured:
         return statistics.mean(self.runs) * noise / len(self.runs) ** 0.5
 
 
+@dataclass(frozen=True)
+class Mistake:
+    """Something wrong in a hand-written dataset. `where` is such as "train.py:14"."""
+
+    kind: str
+    where: str
+    problem: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.kind}: {self.problem}\n  Remedy: {self.remedy}"
+
+
 @dataclass(kw_only=True, repr=False)
 class TuneResult:
     """What `autotune` found. Print it for a summary.
@@ -47,6 +62,10 @@ class TuneResult:
         stages: Images a second of each stage alone.
         profile: The path of the saved profile, or None.
         interrupted: Whether Ctrl-C ended the search. Nothing is saved then.
+        dataset: For a hand-written dataset, the same elements in the same order with the tuned
+            parallelism and prefetch. `best`, `bottleneck` and `stages` then name its own stages,
+            such as `"map at train.py:14"`. None for a pipeline.
+        mistakes: A hand-written dataset's, each with `kind`, `where`, `problem` and `remedy`.
     """
 
     best: dict[str, Any]
@@ -55,6 +74,8 @@ class TuneResult:
     stages: dict[str, float] = field(default_factory=dict)
     profile: str | None = None
     interrupted: bool = False
+    dataset: Any = None
+    mistakes: list[Mistake] = field(default_factory=list)
     _details: Details
 
     @property
@@ -89,6 +110,7 @@ class TuneResult:
             "memory_bytes": details.memory_bytes,
             "ram_budget": details.ram_budget,
             "advice": [asdict(advice) for advice in details.advice],
+            "mistakes": [asdict(mistake) for mistake in self.mistakes],
             "notes": list(details.notes),
             "seconds": details.seconds,
             "startup_seconds": details.startup_seconds,
@@ -223,39 +245,47 @@ def trial_table(result: TuneResult) -> Grid:
                 "" if trial.images_per_second is None else f"{trial.images_per_second:,.0f}",
                 str(len(trial.runs)),
                 machine.format_bytes(trial.memory_bytes),
-                trial.failure or "chosen" * (trial.settings == result.best),
+                trial.failure or _remark(trial, result),
             ]
         )
     return rows
+
+
+def _remark(trial: Measured, result: TuneResult) -> str:
+    if trial.settings == result.best:
+        return "chosen"
+    if (trial.images_per_second or 0) < _LOOKS_FASTER * (result.images_per_second or 0):
+        return ""
+    return "no time to confirm it" if len(trial.runs) < 2 else "its lead is within the noise"
 
 
 def _lines(result: TuneResult) -> Iterator[str]:
     details = details_of(result)
     yield headline(result)
     yield f"{details.target} on {details.device}"
-    yield from _wrapped(f"Best: {best_settings(result)}", memory_use(details), noise_note(details))
+    yield from wrapped(f"Best: {best_settings(result)}", memory_use(details), noise_note(details))
     if details.trials:
-        yield from _aligned(trial_table(result))
+        yield from aligned(trial_table(result))
     if result.stages:
         rates = ([name, f"{rate:,.0f}", ""] for name, rate in result.stages.items())
-        yield from _aligned([["Stage alone", "Images a second", ""], *rates])
-        yield from _wrapped(diagnosis(result), *(advice.text for advice in details.advice))
+        yield from aligned([["Stage alone", "Images a second", ""], *rates])
+        yield from wrapped(diagnosis(result), *(advice.text for advice in details.advice))
     if details.study is not None:
-        yield from _aligned(buffer_table(details.study))
-        yield from _wrapped(details.study.verdict)
+        yield from aligned(buffer_table(details.study))
+        yield from wrapped(details.study.verdict)
     yield ""
-    yield from _wrapped(*details.notes)
+    yield from wrapped(*details.notes)
     yield outcome(result)
     if details.report:
         yield f"Report: {details.report}"
 
 
-def _wrapped(*paragraphs: str) -> Iterator[str]:
+def wrapped(*paragraphs: str) -> Iterator[str]:
     for paragraph in paragraphs:
         yield from textwrap.wrap(paragraph, 80, subsequent_indent="  ", break_on_hyphens=False)
 
 
-def _aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
+def aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
     """Numbers stand to the right, between a name and a remark."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     yield ""

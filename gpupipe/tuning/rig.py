@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import tensorflow as tf
 
@@ -42,10 +44,11 @@ class Rig:
         with running(self.host(speed), self.timed(speed), self.limits, route) as batches:
             # An echo's batches come in bursts, so only whole windows show its rate.
             group = 1 if self.plan.recipe.echo == 1 else self.plan.recipe.echo * ECHO_WINDOW
-            rate = (
-                steady_rate(consumed(batches, self.step), seconds, group)
-                / self.plan.augmentation.views
-            )
+            stream: Iterator[Any] = consumed(batches, self.step)
+            if self.step is not None:  # a short last batch costs a whole step, by no fault of input
+                full = range(self.plan.recipe.batch_size * self.plan.augmentation.views)
+                stream = (full for _ in stream)
+            rate = steady_rate(stream, seconds, group) / self.plan.augmentation.views
         self._first_rate = self._first_rate or rate
         return rate
 

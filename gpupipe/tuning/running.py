@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import queue
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
@@ -48,15 +49,21 @@ class Limits:
         """Wait for work that can't be cut short, such as a compile, until the deadline at most."""
         if self.deadline == math.inf:
             return work()
-        pool = futures.ThreadPoolExecutor(1)
-        try:
-            return pool.submit(work).result(max(self.left(), 0))
-        except futures.TimeoutError:
-            raise OutOfTime from None
-        finally:
-            pool.shutdown(wait=False)
+        outcome: futures.Future[T] = futures.Future()
 
-    def watched(self, batches: Iterable[Sample]) -> Iterator[Sample]:
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        # A pool's thread would keep the process from ending until the work has.
+        threading.Thread(target=run, name="gpupipe-timed", daemon=True).start()
+        if not futures.wait([outcome], max(self.left(), 0)).done:
+            raise OutOfTime
+        return outcome.result()
+
+    def watched(self, batches: Iterable[T]) -> Iterator[T]:
         for batch in batches:
             yield batch
             if self.left() <= 0:

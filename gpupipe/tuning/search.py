@@ -59,6 +59,8 @@ class Search:
         self._trials: dict[Speed, Contender] = {}
         self._leader = self.baseline = self._trial(baseline)
         self._finalists: list[Contender] = []
+        self._tried_all = True
+        self.is_finished = False  # whether there was time for all that it meant to try
 
     @property
     def trials(self) -> list[Contender]:
@@ -99,6 +101,7 @@ class Search:
                 self.repeat(self.baseline)
             self._explore(axes, reserve)
             self._final()
+            self.is_finished = self._tried_all
 
     def repeat(self, trial: Contender) -> None:
         if trial.failure is None:
@@ -148,6 +151,7 @@ class Search:
             if not trial.rates and self._time_left() > reserve:
                 with contextlib.suppress(OutOfTime):  # a slow compile, say: others may still fit
                     self.repeat(trial)
+            self._tried_all &= bool(trial.rates or trial.failure)
             tried.append(trial)
         return [trial for trial in tried if trial.usable]
 

@@ -59,11 +59,13 @@ class Tuner:
         self._start = time.perf_counter()
         self._on_progress: Progress | None = None
 
-    def run(self, budget: float, on_progress: Progress | None) -> None:
+    def run(
+        self, budget: float, on_progress: Progress | None, first_look: float = FIRST_LOOK_SECONDS
+    ) -> None:
         self._budget, self._window = budget, float(np.clip(budget / 60, 0.25, 3))
         self._start, self._on_progress = time.perf_counter(), on_progress
         with contextlib.suppress(OutOfTime):
-            self._until(max(self._budget, FIRST_LOOK_SECONDS))
+            self._until(max(self._budget, first_look))
             self._first_look()
             self._study_buffers()
             axes = self._axes()
@@ -73,6 +75,14 @@ class Tuner:
             self._search.run(axes)
             self._until(self._budget)
             self._diagnose()
+
+    @property
+    def timed_seconds(self) -> float:
+        return self._window * sum(len(trial.rates) for trial in self._search.trials)
+
+    @property
+    def was_hurried(self) -> bool:
+        return not self._search.is_finished
 
     def _until(self, seconds: float) -> None:
         self._rig.limits = Limits(self._start + seconds, self._ram_budget)
@@ -277,6 +287,9 @@ class Tuner:
         return [
             advice.page_cache_note(self._plan, self._timer.reads),
             advice.no_gpu_note(),
+            f"No profile holds a dataset's buffer. Give it yourself: shuffle({self._buffer})."
+            * (self._recipe.source.is_anonymous and self._recipe.shuffle_kind == "buffer")
+            * (self._study is not None and "shuffle_buffer" not in self.given),
             "There was no time to compare candidates. Allow a longer budget." * cut_short,
             "Timings here are noisy, so a small gain may need a longer budget to show."
             * (self._search.noise > 0.1),

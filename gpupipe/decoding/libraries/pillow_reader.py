@@ -48,7 +48,7 @@ def identify(data: bytes) -> str:
             return name
     if _HEIF.match(data):
         raise UnreadableImage(
-            "HEIC needs a plugin for Pillow. Run pip install pillow-heif, and call "
+            "HEIC needs a plugin for Pillow. Install the package pillow-heif, and call "
             "pillow_heif.register_heif_opener() before the pipeline is made"
         )
     if _TGA.match(data):

@@ -149,6 +149,8 @@ class KeepByIndex(_Keep, Gathering):
 
     def _look(self, epoch: np.ndarray) -> tuple[np.ndarray, bool, bool]:
         held = self._cache.holds(np.arange(self._rows.max() + 1))
+        if self._cache.is_outdated():
+            return np.zeros_like(held), False, False
         return held, bool(held[self._rows].all()), self._has_room(epoch)
 
 

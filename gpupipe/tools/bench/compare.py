@@ -12,16 +12,14 @@ import tensorflow as tf
 
 from gpupipe.device import placement
 from gpupipe.loader import Loader, cursor_of
-from gpupipe.plan.checks import checked
 from gpupipe.plan.plan import Plan
-from gpupipe.plan.recipe import Recipe
-from gpupipe.sources.reading import ShardStream
+from gpupipe.sources.reading import DatasetStream, Reader, ShardStream
 from gpupipe.tools.bench.typical import CROP, NORMALIZE, ROTATE
 from gpupipe.tuning.measure import steady_rate
 
 ROUNDS = 3
 _AUTOTUNE = tf.data.AUTOTUNE
-_STREAM_BUFFER = 1000
+_STREAM_BUFFER, _MOST_HELD = 1000, 1 << 30
 
 Labelled = tuple[tf.Tensor, tf.Tensor]
 
@@ -46,12 +44,6 @@ class Comparison:
             "rounds": sides,
             "hand_written_device": self.rotated_on,
         }
-
-
-def require_comparable(recipe: Recipe) -> None:
-    if recipe.source.kind in ("arrays", "dataset"):
-        raise ValueError(f"--compare needs image files or shards, not from_{recipe.source.kind}.")
-    checked(Plan(recipe))
 
 
 def compare(loader: Loader, seconds: float, on_progress: Callable[[int, int], None]) -> Comparison:
@@ -90,7 +82,11 @@ def hand_written(plan: Plan, device: str) -> Callable[[], Iterable[Labelled]]:
 
     def load(data: tf.Tensor, label: tf.Tensor) -> Labelled:
         data = tf.io.read_file(data) if has_paths else data
-        image = tf.io.decode_image(data, 3, expand_animations=False)
+        if data.dtype == tf.string:
+            image = tf.io.decode_image(data, 3, expand_animations=False)
+        else:
+            image = data[..., None] if data.shape.rank == 2 else data
+            image = tf.broadcast_to(image[..., :3], [*tf.unstack(tf.shape(image))[:2], 3])
         corner, extent, _ = tf.image.sample_distorted_bounding_box(
             tf.shape(image),
             tf.zeros([1, 0, 4]),
@@ -125,11 +121,30 @@ def _shuffled(plan: Plan) -> tuple[tf.data.Dataset, bool]:
         shards = tf.data.Dataset.range(count).shuffle(count).repeat()
         samples = shards.interleave(reader.open, num_parallel_calls=_AUTOTUNE)
         return samples.map(lambda sample: (sample["image"], 0)).shuffle(_STREAM_BUFFER), False
+    if isinstance(reader, DatasetStream):
+        dataset = reader.filtered()
+        return dataset.map(lambda sample: (sample["image"], 0)).shuffle(
+            _STREAM_BUFFER
+        ).repeat(), False
+    assert plan.rows is not None
     rows = tf.constant(plan.rows)
+    if reader.path(rows) is None:
+        return _from_memory(reader, plan.rows), False
     is_small = plan.labels is not None and plan.labels.mode in ("int", "float")
     labels = plan.labels.encode({"index": rows}) if plan.labels and is_small else rows
     files = tf.data.Dataset.from_tensor_slices((reader.path(rows), labels))
     return files.shuffle(len(rows)).repeat(), True
+
+
+def _from_memory(reader: Reader, rows: np.ndarray) -> tf.data.Dataset:
+    """Arrays, and whatever else has no file for each image, as `from_tensor_slices` holds them."""
+    images, size = [], 0
+    for _, read in reader.each(rows):
+        images.append(read("image"))
+        if (size := size + np.asarray(images[-1]).nbytes) > _MOST_HELD:
+            break
+    slices = tf.data.Dataset.from_tensor_slices((tf.stack(images), rows[: len(images)]))
+    return slices.shuffle(len(images)).repeat()
 
 
 def _finish(images: tf.Tensor) -> tf.Tensor:

@@ -39,13 +39,22 @@ figcaption { grid-column: 1 / -1; text-align: left; font-weight: 600 }
 
 
 def render(result: TuneResult) -> str:
+    body = _body(result) if result.dataset is None else _body_for_a_dataset(result)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>gpupipe autotune</title><style>{_STYLE}</style></head><body>\n"
-        + "\n".join(_body(result))
+        + "\n".join(body)
         + "\n</body></html>\n"
     )
+
+
+def _body_for_a_dataset(result: TuneResult) -> Iterator[str]:
+    yield "<h1>gpupipe autotune</h1>"
+    if result.stages:
+        yield _stage_plot(result)
+    lines = "\n".join(map(_escaped, str(result).splitlines()))
+    yield f'<pre style="white-space: pre-wrap">{lines}</pre>'
 
 
 def _body(result: TuneResult) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Diagnosing and tuning a `tf.data.Dataset` that the user wrote."""
