@@ -106,7 +106,8 @@ def _failure(error: Exception, command: str) -> Outcome:
         quote = "Put quotes around a shard pattern. " * ("extra argument" in message)
         return _error(message, BAD_USAGE, f"{quote}`{path} --help` lists the options.")
     if isinstance(error, DataError):
-        hint = "`gpupipe check` lists every bad sample." * (command not in ("check", "compare"))
+        is_a_file = not re.fullmatch(r".*\.py:\d+|stage \d+|old|new", error.path)
+        hint = "`gpupipe check` lists every bad sample." * (command != "check" and is_a_file)
         return _error(str(error), BAD_DATA, hint, path=error.path, reason=error.reason)
     if isinstance(error, OSError) and error.filename:
         return _error(f"{error.filename}: {error.strerror}.", BAD_USAGE)

@@ -11,7 +11,7 @@ import typer
 from gpupipe.cli import options, user_code
 from gpupipe.cli.inputs import our_recipe, training_input
 from gpupipe.cli.layout import Layout
-from gpupipe.cli.output import FINE, INTERRUPTED, Outcome, working
+from gpupipe.cli.output import FINE, INTERRUPTED, Outcome, start_tensorflow, working
 
 
 def _bytes(text: str | None) -> str | None:
@@ -73,9 +73,10 @@ def autotune(
     """
     if model is not None and step_ms is not None:
         raise ValueError("--step-ms stands in for a model. Give it or --model, not both.")
-    with working("Starting TensorFlow"):
-        from gpupipe.tuning.autotune import tune
-        from gpupipe.tuning.result import details_of
+    start_tensorflow()
+    from gpupipe.tuning.autotune import tune
+    from gpupipe.tuning.result import details_of
+
     deadline = time.perf_counter() + budget
     layout = Layout(image, label, masks, root, shape, arg)
     pipeline, bare = training_input(target, layout, size, batch)

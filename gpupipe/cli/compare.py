@@ -9,7 +9,7 @@ import typer
 
 from gpupipe.base import storage
 from gpupipe.cli import options, user_code
-from gpupipe.cli.output import BAD_DATA, FINE, Outcome, working
+from gpupipe.cli.output import BAD_DATA, FINE, Outcome, start_tensorflow, working
 
 
 def compare(
@@ -32,6 +32,7 @@ def compare(
     """
     if out is not None and out.suffix.lower() != ".png":
         raise ValueError(f"--out must end in .png, but got {out.name}.")
+    start_tensorflow()
     with working("Comparing"):
         from gpupipe.tools.comparing.compare import compare as compare_sides
 

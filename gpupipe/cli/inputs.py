@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpupipe.cli import user_code
 from gpupipe.cli.layout import Layout
-from gpupipe.cli.output import working
+from gpupipe.cli.output import start_tensorflow, working
 from gpupipe.errors import warn
 
 if TYPE_CHECKING:
@@ -28,8 +28,8 @@ def open_input(target: str | None, layout: Layout) -> Pipeline | Held:
     is_code = target is not None and user_code.is_reference(target)
     if target is not None and not is_code:
         _require_existing(target)
-    with working("Starting TensorFlow"):
-        from gpupipe.cli.data_layouts import read_data
+    start_tensorflow()
+    from gpupipe.cli.data_layouts import read_data
 
     if target is None:
         target = _sample()

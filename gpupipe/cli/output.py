@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
+import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +57,20 @@ def table(
     for row in rows:
         result.add_row(*(Text(printable(cell)) for cell in row))
     return result
+
+
+def start_tensorflow() -> None:
+    """Import it without the notices that it prints before it has read its log level."""
+    with working("Starting TensorFlow"), open(os.devnull, "wb") as nowhere:
+        if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "3" or "tensorflow" in sys.modules:
+            return
+        own = os.dup(2)
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            importlib.import_module("tensorflow")
+        finally:
+            os.dup2(own, 2)
+            os.close(own)
 
 
 def with_flags(advice: str) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from gpupipe.cli import options
-from gpupipe.cli.output import Block, Outcome, counted, line, working
+from gpupipe.cli.output import Block, Outcome, counted, line, start_tensorflow
 
 
 def profiles(
@@ -21,8 +21,8 @@ def profiles(
     as_json: options.Json = False,
 ) -> Outcome:
     """List or remove the settings that autotune saved."""
-    with working("Starting TensorFlow"):
-        from gpupipe.plan import profile
+    start_tensorflow()
+    from gpupipe.plan import profile
 
     paths = sorted(profile.folder().glob("*.json"))
     doomed = paths if clear else sorted({_named(name, paths) for name in remove or ()})

@@ -52,7 +52,12 @@ def test_batches_draws_and_states_are_those_of_the_host(cache, engine, views):
         (batches, states), (expected, expected_states) = (
             zip(*with_states(each), strict=True) for each in (loader, plain)
         )
-        assert_same(batches, expected)
+        for batch, other in zip(batches, expected, strict=True):
+            # Two XLA programs may round a multiplication and an addition differently.
+            np.testing.assert_allclose(
+                batch["image"], other["image"], atol=1e-6 * (engine == "xla")
+            )
+        assert_same(*([b | {"image": b["index"]} for b in each] for each in (batches, expected)))
         assert states == expected_states
     assert all(v.device.endswith("CPU:1") == (k != "name") for k, v in batches[5].items())
 

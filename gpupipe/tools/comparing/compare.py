@@ -97,7 +97,7 @@ def compare(old: Any, new: Any, batches: int = 20) -> Comparison:
         print(result)
         result.picture().save("both.png")
     """
-    count = arguments.whole_number("batches", batches)
+    count = max(arguments.whole_number("batches", batches), 2)  # a loader takes one for a peek
     with tf.device("CPU:0"):
         was = old_side(old)
     now = new_side(new)

@@ -23,7 +23,7 @@ class Looks:
     colourful: np.ndarray  # how far the channels lie apart
     fine: np.ndarray  # the log of the change from pixel to pixel, over that across 4 pixels
     coarse: np.ndarray  # the log of the change across a sixteenth of the side, over the spread
-    flat: np.ndarray  # the share of pixels that equal their neighbour, as in padding
+    black: np.ndarray  # the share of pixels at the picture's darkest, as padding is
 
     @classmethod
     def of(cls, pictures: Sequence[np.ndarray]) -> Looks:
@@ -64,7 +64,7 @@ def _look(pixels: np.ndarray) -> tuple[object, ...]:
         np.abs(planes - grey).mean(),
         np.log((fine + floor) / (four + floor)),
         np.log((coarse + floor) / (grey.std() + floor)),
-        np.mean(np.abs(np.diff(grey, axis=1)) < floor / 100) if grey.shape[1] > 1 else 0,
+        np.mean(grey <= grey.min() + 0.01 * np.ptp(grey)),
     )
 
 

@@ -84,8 +84,8 @@ def _scale(pair: Pair, old: Looks, new: Looks) -> Iterator[str]:
         change = np.mean(new.fine) - np.mean(old.fine)
         how = "sharper" if change > 0 else "more blurred or zoomed"
         yield f"is {how}: it has {np.exp(change):.2f} times the finest detail."
-    elif pair.differ(old.flat, new.flat, by=0.04):
-        yield f"was {old.flat.mean():.0%} flat, as padding is, and now is {new.flat.mean():.0%}."
+    elif pair.differ(old.black, new.black, by=0.04):
+        yield f"was {old.black.mean():.0%} black, as padding is, and now is {new.black.mean():.0%}."
 
 
 def _pixels(pair: Pair, name: str, span: float) -> Iterator[Difference]:

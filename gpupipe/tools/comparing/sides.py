@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from gpupipe.loader import Loader
+from gpupipe.host.cursor import Cursor
+from gpupipe.loader import Loader, cursor_of
 from gpupipe.pipeline import Pipeline
 from gpupipe.tuning.handwritten import holders
 from gpupipe.tuning.handwritten.stages import stages_of, untouching
@@ -28,8 +28,8 @@ class Side:
 def new_side(new: Any) -> Side:
     if not isinstance(new, Pipeline | Loader):
         raise TypeError(f"new must be a Pipeline or a Loader, but got {type(new).__name__}.")
-    loader, epochs = new.build(seed=0) if isinstance(new, Pipeline) else new, itertools.count()
-    return Side(lambda: loader.epoch(next(epochs)), has_epochs=True)
+    loader = new.build(seed=0) if isinstance(new, Pipeline) else new
+    return Side(Cursor(cursor_of(loader).built).batches, has_epochs=True)
 
 
 def old_side(old: Any) -> Side:

@@ -70,6 +70,13 @@ class Costs:
         cost = self._timed(stage.over([replay], **changes), stage)
         return max(cost - overhead * (stage.kind == "map"), _LEAST_SECONDS)
 
+    def as_it_runs(self, stage: Stage, calls: int | None) -> float:
+        """Of a map with this parallelism, or with whatever tf.data gives one that has none."""
+        replay, overhead = self._replay(stage.inputs[0])
+        mapped = stage.over([replay], **{"num_parallel_calls": calls} if calls else {})
+        cost = self._timed(mapped, stage, parallelises=True)
+        return max(cost - overhead, cost / 2)
+
     def up_to(self, stage: Stage, tensors: Sequence[tf.Tensor]) -> float:
         """Of the part of a stage's function that gives these tensors."""
         replay, overhead = self._replay(stage.inputs[0])
@@ -92,7 +99,13 @@ class Costs:
             self._replays[stage] = replay, overhead
         return self._replays[stage]
 
-    def _timed(self, dataset: Dataset, like: Stage, seconds: float | None = None) -> float:
+    def _timed(
+        self,
+        dataset: Dataset,
+        like: Stage,
+        seconds: float | None = None,
+        parallelises: bool = False,
+    ) -> float:
         if like not in self._rows:
             elements = first_elements(like, 1, self.limits) if like.is_batched else []
             self._rows[like] = rows_in(elements[0], True) if elements else 1
@@ -100,7 +113,7 @@ class Costs:
         # Left to itself, tf.data would run the stage in parallel, or merge it with the next.
         options = tf.data.Options()
         options.experimental_optimization.apply_default_optimizations = False
-        options.experimental_optimization.map_parallelization = False
+        options.experimental_optimization.map_parallelization = parallelises
         options.experimental_optimization.map_fusion = False
         options.experimental_optimization.inject_prefetch = False
         marks = dataset.map(tf.autograph.experimental.do_not_convert(lambda *_: 0))

@@ -68,7 +68,7 @@ class _Tuner:
         self._costs = Costs(each, limits)
         self._serial: dict[Stage, float] = {}
         self._turned: Turned = {}
-        self._timed_with: set[tuple[Stage, int]] = set()
+        self._timed_with: set[tuple[Stage, int | None]] = set()
         # Replaying a few samples would starve what selects among them.
         self._replayed = [
             keeper
@@ -127,12 +127,8 @@ class _Tuner:
         calls = {knob.stage: value for knob, value in self._turned.items()}
         for stage in self._serial:
             value = calls.get(stage, stage["num_parallel_calls"])
-            if (
-                stage.kind == "map"
-                and value not in (None, 1)
-                and (stage, value) not in self._timed_with
-            ):
-                cost = self._costs.of(stage, num_parallel_calls=value)
+            if stage.kind == "map" and value != 1 and (stage, value) not in self._timed_with:
+                cost = self._costs.as_it_runs(stage, value)
                 self._result.stages[stage.name] = 1 / cost
                 self._timed_with.add((stage, value))
 
