@@ -1,7 +1,7 @@
 # Each target installs what it needs into .venv* folders here. Only Python and make are assumed.
 PYTHON ?= python3
 K80_PYTHON ?= >=3.10,<3.12
-BENCHMARKS ?= device decoding_less host_cost files policies sources listing detection scans everyday training autotune
+BENCHMARKS ?= device decoding_less host_cost files policies sources listing detection scans everyday training autotune handwritten
 UV := .venv-tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python
 JOBS ?= 2
@@ -13,7 +13,7 @@ PYTEST := pytest -q -p no:cacheprovider --numprocesses $(JOBS) --dist worksteal
 .PHONY: demo quick test lint test-current test-k80 test-combinations test-gpu test-versions test-installs bench bench-exported clean
 
 demo: .venv/installed
-	.venv/bin/gpupipe autotune --budget 30
+	.venv/bin/gpupipe autotune --budget 60
 	.venv/bin/gpupipe bench
 
 quick: lint

@@ -39,7 +39,7 @@ def words(notebook):
 
 
 def test_all_the_notebooks_are_found():
-    assert [path.name[0] for path in NOTEBOOKS] == list("12345")
+    assert [path.name[0] for path in NOTEBOOKS] == list("123456")
 
 
 @pytest.mark.notebooks

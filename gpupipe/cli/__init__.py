@@ -18,8 +18,8 @@ def main() -> None:
         sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, closefd=False)
         os.dup2(2, 1)
     code = run(arguments)
-    if any(thread.name == "gpupipe-timed" for thread in threading.enumerate()):
-        # The user's code has outlasted its deadline, and TensorFlow would wait for it at exit.
+    if any(thread.name.startswith("gpupipe") for thread in threading.enumerate()):
+        # The user's code may have outlasted its deadline, and TensorFlow would wait for it at exit.
         sys.stdout.flush()
         os._exit(code)
     sys.exit(code)

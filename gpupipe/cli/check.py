@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpupipe.cli import options
 from gpupipe.cli.inputs import open_input, summary
@@ -94,14 +95,14 @@ def _faults(report: CheckReport) -> Iterator[Block]:
             yield line("", f"  {names}{' (their labels differ)' * group['labels_differ']}")
         yield from _rest(len(groups) - _MOST_ROWS)
     yield ""
-    by_reason: dict[str, list[str]] = {}
-    for bad in report.bad:
-        by_reason.setdefault(bad["reason"], []).append(bad["path"])
+    alike: dict[str, list[dict[str, Any]]] = {}
+    for bad in report.bad:  # what is quoted, and any number, is a sample's own
+        alike.setdefault(re.sub(r"b?['\"].*|\d+", "", bad["reason"]), []).append(bad)
     lines = []
-    for reason, paths in by_reason.items():
-        shared = [f"{paths[0]} and {len(paths) - 1:,} more"]
-        named = shared if len(paths) > _MOST_ALIKE else paths
-        lines += [line(f"{each}:", with_flags(reason), "red") for each in named]
+    for group in alike.values():
+        more = f", and {len(group) - 1:,} more like it" * (len(group) > _MOST_ALIKE)
+        named = group[:1] if more else group
+        lines += [line(f"{bad['path']}{more}:", with_flags(bad["reason"]), "red") for bad in named]
     yield from lines[:_MOST_BAD]
     yield from _rest(len(lines) - _MOST_BAD)
     verdict = f"{len(report.bad):,} bad." if report.bad else "none bad."

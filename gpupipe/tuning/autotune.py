@@ -20,11 +20,14 @@ from gpupipe.tuning.consumers import check_model, consumer
 from gpupipe.tuning.handwritten import holders
 from gpupipe.tuning.handwritten.tuner import tune_dataset
 from gpupipe.tuning.report.page import render
-from gpupipe.tuning.result import TuneResult, details_of
+from gpupipe.tuning.result import Details, TuneResult, details_of
 from gpupipe.tuning.rig import Rig
+from gpupipe.tuning.running import Limits, OutOfTime
+from gpupipe.tuning.stages import device_name
 from gpupipe.tuning.tuner import Progress, Tuner
 
 _FREE_START_SECONDS = 7  # a longer start-up is taken out of the budget
+_LEAST_SECONDS = 2  # to measure for, where the start-up has used up the budget
 _AS_GOOD = 0.8  # of the time that the saved profile was measured for
 _KEPT = (
     "This run was cut short, so the saved profile stays: it was measured for longer. To replace "
@@ -137,8 +140,15 @@ def _tune_pipeline(
     start, interrupted = time.perf_counter(), False
     rig = Rig(build(recipe, 0, use_profile=False))
     build_seconds = time.perf_counter() - start
+    if deadline is not None:
+        rig.limits = Limits(max(deadline, time.perf_counter() + _LEAST_SECONDS))
     with consumer(model, step_ms) as rig.step:
-        tuner = Tuner(rig, recipe.options.get("ram_budget"), build_seconds)
+        try:
+            tuner = Tuner(rig, recipe.options.get("ram_budget"), build_seconds)
+        except OutOfTime:
+            details = Details(target=recipe.source.location, device=device_name(rig.built.speed))
+            details.notes.append("No batch came within the budget. Allow a longer one.")
+            return TuneResult(best={}, _details=details)
         startup_seconds = time.perf_counter() - start
         try:
             if deadline is None:
@@ -146,7 +156,7 @@ def _tune_pipeline(
                 tuner.run(max(budget - overdue, min(budget, 1)), on_progress)
             else:
                 left = max(deadline - time.perf_counter(), 1e-3)
-                tuner.run(left, on_progress, first_look=left)
+                tuner.run(left, on_progress, first_look=_LEAST_SECONDS)
         except KeyboardInterrupt:
             interrupted = True
         result = tuner.result()

@@ -65,7 +65,9 @@ def test_autotune_passes_its_options_on_and_shows_an_interrupted_result(
 ):
     def interrupted(pipeline, model, **options):
         given = {name: options[name] for name in ("step_ms", "ram_budget", "save")}
-        return SimpleNamespace(as_json=lambda: given, interrupted=True)
+        return SimpleNamespace(
+            as_json=lambda: given, interrupted=True, _details=SimpleNamespace(notes=[])
+        )
 
     monkeypatch.setattr(autotune, "tune", interrupted)
     ran = gpupipe("autotune", photos, "--step-ms", 5, "--ram-budget", "1GB", "--no-save", "--json")

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from gpupipe.cli.inputs import training_pipeline
+from gpupipe.cli.inputs import training_input
 from gpupipe.cli.layout import Layout
 from tests.sources.shard_helpers import tar_bytes, write_records
 from tests.tools.pictures import picture, write_picture
@@ -140,7 +140,7 @@ def test_mistakes_in_a_python_file(gpupipe, code, arguments, expected):
 
 
 def test_only_bare_data_gets_the_typical_recipe(gpupipe, code):
-    typical, bare = training_pipeline("mine.py:data", Layout(), "20x30", 5)
+    typical, bare = training_input("mine.py:data", Layout(), "20x30", 5)
     assert (typical._recipe.decode.size, typical._recipe.batch_size, bare) == ((20, 30), 5, True)
-    own, bare = training_pipeline("mine.py:half", Layout(), None, None)
+    own, bare = training_input("mine.py:half", Layout(), None, None)
     assert (own._recipe.augmentation.transforms, bare) == ((), False)

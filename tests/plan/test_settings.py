@@ -6,6 +6,7 @@ import pytest
 import gpupipe as gp
 from gpupipe.plan import settings
 from gpupipe.plan.settings import AUTOTUNE, Speed
+from gpupipe.sources.source import Source
 from tests.pictures import planned
 
 
@@ -25,14 +26,17 @@ def test_given_beats_tuned_which_beats_the_default():
     ]
 
 
-def test_a_tuned_buffer_is_used_only_where_there_is_a_buffer():
+def test_a_tuned_buffer_is_used_only_where_there_is_a_buffer(monkeypatch):
     tuned = {"shuffle_buffer": 450}
+    assert settings.resolve(plan_of("auto"), {}, tuned)[0].shuffle_buffer == 500
+    monkeypatch.setattr(Source, "is_anonymous", False)  # as for files
     assert settings.resolve(plan_of("auto"), {}, tuned)[0].shuffle_buffer == 450
     assert settings.resolve(plan_of(), {}, tuned)[0].shuffle_buffer is None
 
 
 @pytest.mark.parametrize(("sorted_by_class", "tuned"), [(True, 100), (False, 10)])
-def test_a_buffer_that_was_tuned_on_less_data_is_not_used(sorted_by_class, tuned):
+def test_a_buffer_that_was_tuned_on_less_data_is_not_used(sorted_by_class, tuned, monkeypatch):
+    monkeypatch.setattr(Source, "is_anonymous", False)
     labels = np.arange(500) // 50 if sorted_by_class else np.arange(500) % 10
     plan = planned(gp.from_arrays(np.zeros((500, 2), np.float32), labels).shuffle("auto").batch(4))
     assert settings.resolve(plan, {}, {"shuffle_buffer": tuned})[0].shuffle_buffer == 500

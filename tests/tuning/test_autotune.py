@@ -2,8 +2,10 @@
 
 import dataclasses
 import html.parser
+import itertools
 import json
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from gpupipe.plan import profile
 from gpupipe.plan.settings import Speed
 from gpupipe.tuning import advice, space, tuner
 from gpupipe.tuning.autotune import tune
+from gpupipe.tuning.measure import rows_of
 from gpupipe.tuning.report.page import render
 from gpupipe.tuning.rig import Rig
 from gpupipe.tuning.running import Limits, OutOfTime, running
@@ -85,7 +88,46 @@ def test_it_finds_saves_and_explains_the_best_settings(described, tmp_path):
     assert (tmp_path / "r.html").read_text().count("<figure") >= 4
     explained = pipeline.build().explain()
     assert f"read_threads={data['best']['read_threads']} (profile)" in explained
-    assert "shuffle_buffer=480 (profile)" in explained
+    assert "shuffle_buffer" not in profile.find(pipeline._recipe).settings
+    assert "Give it yourself: shuffle(480)" in text
+
+
+def test_a_hurried_run_leaves_a_better_measured_profile(described):
+    def stop_early(speed):
+        if speed.read_threads:
+            raise OutOfTime
+
+    saved = Path(gp.autotune(arrays()).profile)
+    before, described["before_run"] = saved.read_bytes(), stop_early
+    hurried = gp.autotune(arrays())
+    assert hurried.profile is None and saved.read_bytes() == before
+    assert "the saved profile stays" in " ".join(str(hurried).split())
+
+
+def test_a_profiles_cache_hides_no_file_that_is_rewritten(tmp_path):
+    def write(value):
+        for path in paths:
+            Image.new("L", (8 + value, 8), value).save(path)
+
+    paths = [tmp_path / f"{number}.png" for number in range(12)]
+    write(0)
+    pipeline = gp.from_files(paths).decode(4).batch(2).options(engine="graph")
+    profile.save(pipeline._recipe, {"cache": "memory"})
+    loader = pipeline.build()
+    assert [np.max(batch["image"]) for _ in range(3) for batch in loader] == [0] * 18
+    assert cursor_of(loader).built.plan.filling.is_complete
+    write(51)
+    assert [np.min(batch["image"]) for batch in loader] == pytest.approx([0.2] * 6)
+
+
+def test_with_a_step_a_short_batch_counts_as_a_full_one(monkeypatch):
+    def rows(batches, *_):
+        return min(rows_of(batch) for batch in itertools.islice(batches, 4))
+
+    monkeypatch.setattr("gpupipe.tuning.rig.steady_rate", rows)
+    pipeline = gp.from_arrays(np.zeros((9, 4, 4, 3), np.uint8)).batch(8).options(engine="graph")
+    built = cursor_of(pipeline.build()).built
+    assert [Rig(built, step).rate(built.speed, 1) for step in (None, lambda _: None)] == [1, 8]
 
 
 def test_ctrl_c_gives_the_best_so_far_and_leaves_the_old_profile(described):
@@ -195,12 +237,12 @@ def decode_bound(monkeypatch):
     monkeypatch.setattr(advice, "try_remedy", remedy)
 
 
-def decoded(**options):
-    images = gp.from_arrays(np.zeros((64, 8, 8, 3), np.uint8))
-    return images.decode(4, **options).batch(8).options(engine="graph")
+@pytest.fixture
+def decoded(photos):
+    return lambda **more: gp.from_folder(photos).decode(4, **more).batch(8).options(engine="graph")
 
 
-def test_it_turns_on_a_cache_that_changes_no_batch(decode_bound):
+def test_it_turns_on_a_cache_that_changes_no_batch(decode_bound, decoded):
     result = gp.autotune(decoded())
     assert (result.best["cache"], result.speedup) == ("memory", pytest.approx(8))
     assert str(result).startswith("8.0 times as fast, by keeping decoded samples in memory")
@@ -209,7 +251,7 @@ def test_it_turns_on_a_cache_that_changes_no_batch(decode_bound):
     assert gp.autotune(decoded().options(auto_cache=False), save=False).best["cache"] is None
 
 
-def test_it_only_names_what_would_change_the_data(decode_bound):
+def test_it_only_names_what_would_change_the_data(decode_bound, decoded):
     result = gp.autotune(decoded(fit=gp.RandomResizedCrop()), step_ms=1)
     assert result.best["cache"] is None and result.speedup == 1
     first, rest = str(result).split("\n", 1)
@@ -307,7 +349,7 @@ def test_the_page_cache_is_mentioned_only_when_it_served_the_reads(photos, monke
         ({"report": True}, "report must be a path"),
         ({"model": len}, "must be a Keras model.*step_ms"),
         ({"model": len, "step_ms": 5}, "not both"),
-        ({"pipeline": "photos"}, "takes a Pipeline"),
+        ({"pipeline": "photos"}, "no Pipeline and no tf.data.Dataset"),
     ],
 )
 def test_bad_arguments(arguments, message):

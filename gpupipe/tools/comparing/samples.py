@@ -75,7 +75,7 @@ def gather(side: Side, name: str, count: int, like: Samples | None = None) -> Sa
 
 
 def _patiently(side: Side, name: str) -> Iterator[Any]:
-    stream = side.next_pass()
+    stream = itertools.chain.from_iterable(start() for start in [side.next_pass])
     while True:
         try:
             taken = Limits(time.perf_counter() + PATIENCE).within(

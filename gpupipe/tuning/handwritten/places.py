@@ -10,14 +10,17 @@ import os
 import sysconfig
 import weakref
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import tensorflow as tf
 
-import gpupipe
 from gpupipe.base.lanes import datasets
 
-_LIBRARIES = (*gpupipe.__path__, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_LIBRARIES = (
+    str(Path(__file__).parents[2]) + os.sep,
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+)
 
 
 class Place(NamedTuple):
@@ -25,7 +28,9 @@ class Place(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        # A notebook's cell is run from a file with a number for a name.
+        name = "cell" if "ipykernel" in self.file else os.path.basename(self.file)
+        return f"{name}:{self.line}"
 
     @property
     def code(self) -> str:

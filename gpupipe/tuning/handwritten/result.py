@@ -33,6 +33,8 @@ class DatasetResult(TuneResult):
             yield f"As it stands, it gives {rate:,.0f} images a second."
         elif (speedup := self.speedup or 1) > 1:
             yield f"{speedup:.1f} times as fast with the edits below: {rate:,.0f} images a second."
+        elif self.edits:
+            yield f"The edits below speed up the first epoch. Later ones give {rate:,.0f} images a second."
         else:
             yield f"No other setting was surely faster, at {rate:,.0f} images a second."
         yield from listed(self.mistakes)
