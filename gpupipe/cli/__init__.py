@@ -18,8 +18,10 @@ def main() -> None:
         sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, closefd=False)
         os.dup2(2, 1)
     code = run(arguments)
-    if any(thread.name.startswith("gpupipe") for thread in threading.enumerate()):
+    running = {thread.name for thread in threading.enumerate()}
+    if "gpupipe-timed" in running or ("gpupipe-feeder" in running and "autotune" in arguments):
         # The user's code may have outlasted its deadline, and TensorFlow would wait for it at exit.
         sys.stdout.flush()
+        sys.stderr.flush()
         os._exit(code)
     sys.exit(code)

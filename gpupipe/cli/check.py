@@ -99,9 +99,9 @@ def _faults(report: CheckReport) -> Iterator[Block]:
     for bad in report.bad:  # what is quoted, and any number, is a sample's own
         alike.setdefault(re.sub(r"b?['\"].*|\d+", "", bad["reason"]), []).append(bad)
     lines = []
-    for group in alike.values():
-        more = f", and {len(group) - 1:,} more like it" * (len(group) > _MOST_ALIKE)
-        named = group[:1] if more else group
+    for same in alike.values():
+        more = f", and {len(same) - 1:,} more like it" * (len(same) > _MOST_ALIKE)
+        named = same[:1] if more else same
         lines += [line(f"{bad['path']}{more}:", with_flags(bad["reason"]), "red") for bad in named]
     yield from lines[:_MOST_BAD]
     yield from _rest(len(lines) - _MOST_BAD)

@@ -24,7 +24,7 @@ from gpupipe.tuning.result import Details, TuneResult, details_of
 from gpupipe.tuning.rig import Rig
 from gpupipe.tuning.running import Limits, OutOfTime
 from gpupipe.tuning.stages import device_name
-from gpupipe.tuning.tuner import Progress, Tuner
+from gpupipe.tuning.tuner import FIRST_LOOK_SECONDS, Progress, Tuner
 
 _FREE_START_SECONDS = 7  # a longer start-up is taken out of the budget
 _LEAST_SECONDS = 2  # to measure for, where the start-up has used up the budget
@@ -141,7 +141,7 @@ def _tune_pipeline(
     rig = Rig(build(recipe, 0, use_profile=False))
     build_seconds = time.perf_counter() - start
     if deadline is not None:
-        rig.limits = Limits(max(deadline, time.perf_counter() + _LEAST_SECONDS))
+        rig.limits = Limits(max(deadline, time.perf_counter() + FIRST_LOOK_SECONDS))
     with consumer(model, step_ms) as rig.step:
         try:
             tuner = Tuner(rig, recipe.options.get("ram_budget"), build_seconds)

@@ -127,7 +127,7 @@ def test_a_python_file_gives_a_pipeline_or_a_function(gpupipe, code):
     [
         ("mine.py", "It has: data, half, broken, bad_map."),
         ("mine.py:train", "has no 'train'"),
-        ("mine.py:number", "must give a Pipeline, but gave int"),
+        ("mine.py:number", "no tf.data.Dataset to look into: got int"),
         ("mine.py:broken", "mine.py, line 11: KeyError: 'key'"),
         ("mine.py:bad_map", "mine.py, line 13: ValueError: map's sample has no 'nothing'"),
         ("mine.py:half --size 8", "a recipe of its own"),

@@ -48,7 +48,8 @@ def test_the_default_buffer_holds_all_that_fits():
     assert settings.resolve(plan, {"ram_budget": 400_000}, {})[0].shuffle_buffer == 100
 
 
-def test_a_tuned_buffer_yields_to_a_given_ram_budget():
+def test_a_tuned_buffer_yields_to_a_given_ram_budget(monkeypatch):
+    monkeypatch.setattr(Source, "is_anonymous", False)
     speed, origins = settings.resolve(
         plan_of("auto"), {"ram_budget": 400_000}, {"shuffle_buffer": 500}
     )

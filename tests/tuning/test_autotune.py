@@ -94,9 +94,10 @@ def test_it_finds_saves_and_explains_the_best_settings(described, tmp_path):
 
 def test_a_hurried_run_leaves_a_better_measured_profile(described):
     def stop_early(speed):
-        if speed.read_threads:
+        if next(runs):
             raise OutOfTime
 
+    runs = itertools.count()
     saved = Path(gp.autotune(arrays()).profile)
     before, described["before_run"] = saved.read_bytes(), stop_early
     hurried = gp.autotune(arrays())

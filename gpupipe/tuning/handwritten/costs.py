@@ -18,6 +18,7 @@ from gpupipe.tuning.result import Mistake
 from gpupipe.tuning.running import Limits
 
 _REPLAYED = 16  # samples
+_BUSY = 0.85  # of a core
 _LEAST_SECONDS = 1e-7  # for a sample. Anything less is lost in the noise.
 _LARGE_FOR_PYTHON, _LARGE_FOR_AUGMENTING = 0.3, 0.25  # shares of the host's time
 _COUNTERPARTS = {
@@ -44,6 +45,7 @@ class Costs:
     def __init__(self, seconds: float, limits: Limits) -> None:
         self._seconds, self.limits = seconds, limits
         self._replays: dict[Stage, tuple[Dataset, float]] = {}
+        self.waiting: set[Stage] = set()  # those that leave their core idle, as on slow storage
         self._rows: dict[Stage, int] = {}
 
     @staticmethod
@@ -67,7 +69,10 @@ class Costs:
         if stage.kind == "filter":  # which might let none of the replayed samples through
             return self.up_to(stage, stage.functions[0].outputs)
         replay, overhead = self._replay(stage.inputs[0])
+        clock, busy = time.perf_counter(), time.process_time()
         cost = self._timed(stage.over([replay], **changes), stage)
+        if time.process_time() - busy < _BUSY * (time.perf_counter() - clock):
+            self.waiting.add(stage)
         return max(cost - overhead * (stage.kind == "map"), _LEAST_SECONDS)
 
     def as_it_runs(self, stage: Stage, calls: int | None) -> float:

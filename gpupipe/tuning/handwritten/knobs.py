@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import graphs, machine
+from gpupipe.tuning.handwritten.costs import Costs
 from gpupipe.tuning.handwritten.running import quick
 from gpupipe.tuning.handwritten.stages import Dataset, Stage
 from gpupipe.tuning.running import Limits
@@ -59,16 +60,16 @@ def _cycle(interleave: Stage) -> int:
     return given if given > 0 else machine.schedulable_cpus()
 
 
-def knobs_of(last: Stage, serial: Mapping[Stage, float], limits: Limits) -> Iterator[Knob]:
+def knobs_of(last: Stage, serial: Mapping[Stage, float], costs: Costs) -> Iterator[Knob]:
     """The costliest stage's comes first."""
-    cores = machine.cores()
+    cores, limits = machine.cores(), costs.limits
     for stage in sorted(serial, key=serial.__getitem__, reverse=True):
         if serial[stage] < _WORTH_TUNING * sum(serial.values()) or not is_open(stage, last):
             continue
         now = stage["num_parallel_calls"]
         if stage.kind == "map":
-            may_wait = bool(stage.ops & {"ReadFile", *graphs.PYTHON_OPS})
-            values = [AUTOTUNE, *[4 * cores, 16 * cores, 32 * cores] * may_wait, cores]
+            times = (8, 32, 16) if stage in costs.waiting else ()
+            values = [*(n * cores for n in times), AUTOTUNE, 2 * cores, cores]
             yield Knob(stage, "num_parallel_calls", now, values, _caveat(stage, limits))
         elif stage.kind == "interleave" and (now is None or stage["cycle_length"] > 0):
             values = [_cycle(stage), AUTOTUNE]

@@ -34,7 +34,7 @@ class DatasetResult(TuneResult):
         elif (speedup := self.speedup or 1) > 1:
             yield f"{speedup:.1f} times as fast with the edits below: {rate:,.0f} images a second."
         elif self.edits:
-            yield f"The edits below speed up the first epoch. Later ones give {rate:,.0f} images a second."
+            yield f"The edits below speed up the first epoch. Later ones give {rate:,.0f} a second."
         else:
             yield f"No other setting was surely faster, at {rate:,.0f} images a second."
         yield from listed(self.mistakes)

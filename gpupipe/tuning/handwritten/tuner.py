@@ -103,7 +103,7 @@ class _Tuner:
         self._time_stages()
         steady = {s: cost for s, cost in self._serial.items() if s not in self._cached}
         first = {s: cost for s, cost in self._serial.items() if s in self._cached}
-        knobs = [*knobs_of(self._last, steady, self._limits), prefetch_knob(self._last)]
+        knobs = [*knobs_of(self._last, steady, self._costs), prefetch_knob(self._last)]
         self._search(self._last, knobs, 0.4 if first else 0.7)
         self._time_as_tuned()
         if first:
@@ -111,7 +111,7 @@ class _Tuner:
                 "The rate is that of the epochs after the first, when the cache is full."
             )
             keeper = self._replayed[-1]
-            self._search(keeper.inputs[0], [*knobs_of(self._last, first, self._limits)], 0.7)
+            self._search(keeper.inputs[0], [*knobs_of(self._last, first, self._costs)], 0.7)
             self._time_as_tuned()
         is_waited_for = result.stages.get("model", np.inf) > 1.1 * (result.images_per_second or 0)
         if is_waited_for:
