@@ -263,7 +263,8 @@ def _lines(result: TuneResult) -> Iterator[str]:
     details = details_of(result)
     yield headline(result)
     yield f"{details.target} on {details.device}"
-    yield from wrapped(f"Best: {best_settings(result)}", memory_use(details), noise_note(details))
+    best = f"Best: {best_settings(result)}" * bool(result.best)
+    yield from wrapped(best, memory_use(details), noise_note(details))
     if details.trials:
         yield from aligned(trial_table(result))
     if result.stages:

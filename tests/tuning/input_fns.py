@@ -156,6 +156,10 @@ def sound_super_resolution(root):
     return scenes().map(pair).batch(4)
 
 
+def sound_tensorflow_1(root):
+    return tf.compat.v1.data.Dataset.from_tensor_slices(np.zeros((9, 8, 8, 3))).shuffle(9).batch(2)
+
+
 def sound_workers(root):
     return files(root).shard(2, 0).shuffle(150).map(load).batch(8)
 

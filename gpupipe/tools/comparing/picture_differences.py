@@ -32,7 +32,8 @@ def _pictures(pair: Pair, name: str) -> Iterator[Difference]:
     if len(found) > 1 and "spread was" in found[0].text:  # which zooming and blurring change
         del found[0]
     yield from found
-    if pair.paired and not any(each.kind == "values" for each in found):
+    is_explained = any("'s range" in each.text or "order" in each.text for each in found)
+    if pair.paired and not is_explained:
         yield from _pixels(pair, name, new.span)
     fixed = [side.repeats(name) for side in pair.sides]
     if pair.old.has_epochs and None not in fixed and fixed[0] != fixed[1] and pair.in_one_order:

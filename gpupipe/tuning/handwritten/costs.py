@@ -54,14 +54,8 @@ class Costs:
         closed = [stage for stage in last.upstream if stage.inputs and not stage.can_be_remade]
         closed = [stage for stage in closed if stage.kind != "snapshot"]
         inside = {each for stage in closed for each in stage.upstream[:-1]}
-        return [
-            stage
-            for stage in last.upstream
-            if stage not in inside
-            and (stage in closed or stage.kind in BATCHING or stage.functions or stage is last)
-            and (stage is not last or stage.kind not in ("prefetch", "repeat", "with_options"))
-            and stage.kind != "snapshot"
-        ]
+        working = [s for s in last.upstream if s in closed or s.kind in BATCHING or s.functions]
+        return [s for s in working if s not in inside and s.kind != "snapshot"] or [last]
 
     def of(self, stage: Stage, **changes: int) -> float:
         if not stage.can_be_remade or not (stage.functions or stage.kind in BATCHING):

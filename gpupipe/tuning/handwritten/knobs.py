@@ -91,8 +91,7 @@ def prefetch_knob(last: Stage) -> Knob:
 def is_open(stage: Stage, last: Stage) -> bool:
     """Whether all that follows can be made again with the same elements."""
     return all(
-        each.can_be_remade
-        and (each.kind != "shuffle" or each.is_seeded or each["reshuffle_each_iteration"])
+        each.can_be_remade and (each.kind != "shuffle" or each.is_seeded or each.reshuffles)
         for each in last.upstream
         if stage in each.upstream
     )

@@ -54,7 +54,7 @@ def fixed_order(last: Stage, augments: bool) -> Iterator[Mistake]:
     live = [last, *last.back_to(*KEEPING)] if last.kind not in KEEPING else []
     for stage in live:
         spans_epochs = any(each.kind == "repeat" for each in stage.upstream)
-        if stage.kind == "shuffle" and (stage["reshuffle_each_iteration"] or spans_epochs):
+        if stage.kind == "shuffle" and (stage.reshuffles or spans_epochs):
             return
     if not shuffles or any(map(_may_shuffle_unseen, live)):
         return
@@ -67,6 +67,10 @@ def fixed_order(last: Stage, augments: bool) -> Iterator[Mistake]:
     if keeper := next((stage for stage in later if stage.kind in KEEPING), None):
         problem = f"The {keeper.call} keeps the order that the {shuffle.name} gave it first"
         remedy = f"Shuffle after it: `.{keeper.call}(){again}`."
+        if keeper.is_batched:
+            remedy = (
+                f"Shuffle after it: `.unbatch().{keeper.call}(){again}.batch({keeper.batch_size})`."
+            )
     else:
         problem = "The only shuffle has reshuffle_each_iteration=False"
         remedy = f"Keep it for the split, and add `{again}` after that."
@@ -84,7 +88,7 @@ def leaky_splits(last: Stage) -> Iterator[Mistake]:
         if skips and any(each.kind == "repeat" for each in stage.upstream):
             continue
         for shuffle in stage.back_to(*KEEPING * skips):
-            varies = shuffle["reshuffle_each_iteration"] if skips else not shuffle.is_seeded
+            varies = shuffle.reshuffles if skips else not shuffle.is_seeded
             if shuffle.kind == "shuffle" and varies:
                 yield _leak(stage, shuffle)
                 break

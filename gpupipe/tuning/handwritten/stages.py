@@ -88,6 +88,11 @@ class Stage:
         return bool(self["seed"] or self["seed2"])
 
     @property
+    def reshuffles(self) -> bool:
+        """TensorFlow 1's default is None, which does."""
+        return self["reshuffle_each_iteration"] is not False
+
+    @property
     def writes_files(self) -> bool:
         """Whether running it would create or lock a file of the user's."""
         name = self["filename"] if self.kind == "cache" else None
@@ -149,7 +154,7 @@ def untouching(stage: Stage, inputs: list[Dataset]) -> Dataset | None:
     if stage.writes_files or (stage.kind == "cache" and not stage["filename"]):
         return inputs[0].cache()
     # With no seed and no reshuffling, a copy would have another order, and so split differently.
-    is_repeatable = stage.is_seeded or stage["reshuffle_each_iteration"]
+    is_repeatable = stage.is_seeded or stage.reshuffles
     if stage.kind == "shuffle" and is_repeatable:
         return stage.over(inputs)
     return None
