@@ -63,6 +63,7 @@ PLANTED = {
     "nothing, masks": ("masks", lambda: old(both_flipped, y=MASKS), []),
     "rounding": ("fixed", lambda: old(lambda x, y: (x + 1 / 255, y), 0), []),
     "batch size": ("fixed", lambda: old(buffer=0, size=32), ["shape"]),
+    "a longer epoch": ("fixed", lambda: old(buffer=0).repeat(2), ["shape"]),
     "one-hot": ("random", lambda: old(lambda x, y: (x, tf.one_hot(y, 4))), ["shape"]),
     "0 to 255": ("random", lambda: old(flipping(lambda x: x * 255)), ["values"]),
     "-1 to 1": ("fixed", lambda: old(lambda x, y: (x * 2 - 1, y), 0), ["values"]),

@@ -207,6 +207,18 @@ def snapshots_augmentations(root):
     return dataset.snapshot(str(root / "snapshot")).batch(8)  # frozen-augmentation
 
 
+def seeds_from_a_counter_then_caches(root):
+    def brighten(sample, seed):
+        return tf.image.stateless_random_brightness(sample[0], 0.2, seed), sample[1]
+
+    dataset = Dataset.zip((arrays(), (Dataset.counter(), Dataset.counter()))).map(brighten)
+    return dataset.cache().shuffle(100).batch(8)  # frozen-augmentation
+
+
+def barely_shuffles_unbatched(root):
+    return arrays(is_sorted=True).batch(4).unbatch().shuffle(50).batch(8)  # small-buffer
+
+
 def draws_from_numpy(root):
     def brighten(image, label):
         return image * np.random.uniform(0.8, 1.2), label  # frozen-augmentation

@@ -104,3 +104,10 @@ def test_what_holds_no_dataset_is_told_of_compare():
         gp.autotune([np.zeros(3)])
     with pytest.raises(TypeError, match=r"needs arguments.*batch_size.*functools.partial"):
         gp.autotune(lambda batch_size: None)
+
+
+def test_a_generators_state_is_put_back():
+    draws = tf.random.Generator.from_seed(1)
+    before = draws.state.numpy().tolist()
+    found_in(input_fns.arrays().map(lambda x, y: (x + draws.normal([]), y)).batch(2))
+    assert draws.state.numpy().tolist() == before

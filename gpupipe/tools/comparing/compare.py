@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _TURNS, _SECONDS_A_TURN = 2, 0.75
+_SKIPPING = (
+    "When it shrinks an image a lot, tf.image.resize skips pixels, and decode() doesn't. "
+    "With antialias=True on both sides, they agree."
+)
 _FEW = 200  # samples, below which only a large difference stands out from chance
 
 
@@ -42,6 +46,8 @@ class Comparison:
         self.differences = [*of_shapes(pair), *of_labels(pair), *of_pictures(pair)]
         self.same = not self.differences
         self.notes = list(_notes(pair))
+        if any("more blurred" in each.text for each in self.differences):
+            self.notes.append(_SKIPPING)
 
     @functools.cached_property
     def speedup(self) -> float | None:
@@ -51,7 +57,8 @@ class Comparison:
         """
         rows = [len(samples.batches[0]["image"]) for samples in self._pair.sides]
         try:
-            turns = [[*map(_rate, self._sides, rows)] for _ in range(_TURNS)]
+            with self._sides[0].left_as_it_was():
+                turns = [[*map(_rate, self._sides, rows)] for _ in range(_TURNS)]
         except (ValueError, OutOfTime):
             return None
         return statistics.geometric_mean(new / old for old, new in turns)
@@ -102,7 +109,9 @@ def compare(old: Any, new: Any, batches: int = 20) -> Comparison:
         was = old_side(old)
     now = new_side(new)
     ours = gather(now, "new", count)
-    return Comparison((was, now), Pair(gather(was, "old", count, like=ours), ours))
+    with was.left_as_it_was():
+        theirs = gather(was, "old", count, like=ours)
+    return Comparison((was, now), Pair(theirs, ours))
 
 
 def _rate(side: Side, rows: int) -> float:

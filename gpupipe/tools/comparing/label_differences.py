@@ -21,6 +21,8 @@ def of_shapes(pair: Pair) -> Iterator[Difference]:
     if old.is_whole and new.is_whole and abs(old.distinct - new.distinct) >= max(sizes):
         text = f"An epoch had {old.distinct:,} samples, and now has {new.distinct:,}."
         yield Difference("shape", text)
+    elif old.steps and new.steps and sizes[0] == sizes[1] and abs(old.steps - new.steps) > 1:
+        yield Difference("shape", f"An epoch had {old.steps:,} batches, and now has {new.steps:,}.")
     for name in (*PICTURES, "label"):
         if (name in old) != (name in new):
             # A model that is fed masks has no use for the folder's class.

@@ -130,7 +130,7 @@ def _masks(pair: Pair) -> Iterator[Difference]:
             np.array([*map(border_contrast, side.rows("image"), side.rows("mask"))])
             for side in pair.sides
         ]
-        if pair.differ(*fits, by=0.2 * fits[1].mean()):
+        if pair.differ(*fits, by=0.08 * fits[1].mean()):
             side = "old" if fits[0].mean() < fits[1].mean() else "new"
             yield Difference(
                 "labels", f"On the {side} side, masks follow their images' edges less well."

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from gpupipe.errors import DataError
 from gpupipe.tools.comparing.sides import Side
+from gpupipe.tuning.handwritten.pixel_mistakes import MASK_NAMES
 from gpupipe.tuning.handwritten.running import gist
 from gpupipe.tuning.running import Limits, OutOfTime
 
@@ -31,6 +32,7 @@ class Samples:
     is_whole: bool = False  # whether that was all of an epoch
     again: list[Arrays] = field(default_factory=list)  # the start of the second pass
     has_epochs: bool = False
+    steps: int | None = None
     is_batched: bool = True
     others: tuple[str, ...] = ()  # entries that aren't compared
 
@@ -53,7 +55,7 @@ class Samples:
 
 def gather(side: Side, name: str, count: int, like: Samples | None = None) -> Samples:
     """`count` batches, over as many passes as that takes. `like` says what its entries mean."""
-    found, size = Samples(has_epochs=side.has_epochs), 0
+    found, size = Samples(has_epochs=side.has_epochs, steps=side.steps), 0
     for number in itertools.count():
         taken = []
         for element in _patiently(side, name):
@@ -104,6 +106,7 @@ def _entries(element: Any, side: str, like: Samples | None, found: Samples) -> A
     entries = {name: array for name, array in leaves if name in ranks}
     if "label" in entries and entries["label"].ndim > 2:  # a mask, by another name
         del entries["label"]
+    leaves.sort(key=lambda leaf: leaf[1].ndim > 2 and bool(MASK_NAMES.search(leaf[0])))
     rest = [array for name, array in leaves if name not in entries]
     if "image" not in entries:
         entries["image"] = rest.pop(int(np.argmax([min(array.ndim, 3) for array in rest])))

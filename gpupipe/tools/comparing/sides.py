@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from gpupipe.host.cursor import Cursor
 from gpupipe.loader import Loader, cursor_of
 from gpupipe.pipeline import Pipeline
 from gpupipe.tuning.handwritten import holders
-from gpupipe.tuning.handwritten.stages import stages_of, untouching
+from gpupipe.tuning.handwritten.stages import stages_of, state_kept, untouching
 
 _v1 = tf.compat.v1
 
@@ -23,13 +24,20 @@ class Side:
     next_pass: Callable[[], Iterator[Any]]
     has_epochs: bool = False  # whether a second pass is what a second epoch of training would be
     runs_once: bool = False
+    steps: int | None = None  # batches in an epoch, where that is known without reading them
+    dataset: tf.data.Dataset | None = None
+
+    def left_as_it_was(self) -> contextlib.AbstractContextManager[None]:
+        return state_kept([] if self.dataset is None else [self.dataset])
 
 
 def new_side(new: Any) -> Side:
     if not isinstance(new, Pipeline | Loader):
         raise TypeError(f"new must be a Pipeline or a Loader, but got {type(new).__name__}.")
     loader = new.build(seed=0) if isinstance(new, Pipeline) else new
-    return Side(Cursor(cursor_of(loader).built).batches, has_epochs=True)
+    built = cursor_of(loader).built
+    steps = None if built.recipe.repeat else built.plan.epoch.steps
+    return Side(Cursor(built).batches, has_epochs=True, steps=steps)
 
 
 def old_side(old: Any) -> Side:
@@ -59,9 +67,9 @@ def old_side(old: Any) -> Side:
 
 def _of_dataset(dataset: tf.data.Dataset) -> Side:
     copy = stages_of(holders.held_datasets(dataset)[""]).copy(untouching)
-    return Side(
-        lambda: iter(copy), has_epochs=bool(copy.cardinality() != tf.data.INFINITE_CARDINALITY)
-    )
+    steps = int(copy.cardinality())
+    has_epochs = steps != tf.data.INFINITE_CARDINALITY
+    return Side(lambda: iter(copy), has_epochs, steps=steps if steps > 0 else None, dataset=copy)
 
 
 def _of_function(function: Callable[[], Any]) -> Side:

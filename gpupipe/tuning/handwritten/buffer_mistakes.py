@@ -70,7 +70,7 @@ def _element_bytes(stage: Stage, limits: Limits) -> int:
 
 
 def small_buffer(last: Stage, limits: Limits) -> Iterator[Mistake]:
-    samples = next((s.inputs[0] for s in last.upstream if s.kind in BATCHING), last)
+    samples = next((s.inputs[0] for s in last.upstream[::-1] if s.kind in BATCHING), last)
     run = [samples]  # back to where the samples first come one by one
     while run[-1].kind in _ONE_FOR_ONE:
         run.append(run[-1].inputs[0])

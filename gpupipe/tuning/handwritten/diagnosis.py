@@ -13,7 +13,7 @@ from gpupipe.tuning.handwritten import buffer_mistakes, order_mistakes, pixel_mi
 from gpupipe.tuning.handwritten.flow import flow_of
 from gpupipe.tuning.handwritten.python_draws import frozen_by_tracing
 from gpupipe.tuning.handwritten.running import gist, require_an_element
-from gpupipe.tuning.handwritten.stages import Stage, WouldWrite, stages_of
+from gpupipe.tuning.handwritten.stages import Stage, WouldWrite, stages_of, state_kept
 from gpupipe.tuning.result import Mistake
 from gpupipe.tuning.running import Limits, OutOfTime
 
@@ -39,6 +39,11 @@ class Diagnosis:
 
 def diagnose(held: Mapping[str, tf.data.Dataset], limits: Limits) -> Diagnosis:
     """Raises `DataError` if a dataset fails, hangs or is empty."""
+    with state_kept(held.values()):
+        return _diagnose(held, limits)
+
+
+def _diagnose(held: Mapping[str, tf.data.Dataset], limits: Limits) -> Diagnosis:
     lasts = [stages_of(dataset) for dataset in held.values()]
     found = Diagnosis(lasts[0])
     if len(held) > 1:

@@ -17,7 +17,7 @@ DECODING = re.compile(r"Decode(Jpeg|AndCropJpeg|Png|Image|Bmp|Gif|WebP)")
 _OTHER_ORIGINS = {"DecodeRaw", "DecodePaddedRaw", "ParseTensor"}
 _GIVES_ANYTHING = {"Source", "ParseExampleV2", "ParseSingleExample", *graphs.PYTHON_OPS}
 _OF_SHAPE_ONLY = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
-_DRAWING = re.compile(
+DRAWING = re.compile(
     r"(Stateless)?(Random(?!Get|Dataset)|TruncatedNormal|Multinomial|SampleDistortedBoundingBox)"
 )
 _STATE = {"RngReadAndSkip", "ReadVariableOp"}  # what seeds a generator's or a Keras layer's draws
@@ -48,7 +48,7 @@ class Value:
         self.has_state = self.kind in _STATE or any(each.has_state for each in inputs)
         self.is_random = any(each.is_random for each in inputs)
         self.is_draw = self.kind == "RandomSource" or bool(
-            _DRAWING.match(self.kind)
+            DRAWING.match(self.kind)
             and (not self.kind.startswith("Stateless") or self.is_random or self.has_state)
         )
         self.is_random |= self.is_draw

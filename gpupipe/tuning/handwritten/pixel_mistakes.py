@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import graphs
-from gpupipe.tuning.handwritten.flow import Value, ancestors
+from gpupipe.tuning.handwritten.flow import DRAWING, Value, ancestors
 from gpupipe.tuning.handwritten.running import first_elements, quick
 from gpupipe.tuning.handwritten.stages import BATCHING, KEEPING, Stage
 from gpupipe.tuning.result import Mistake
@@ -19,7 +19,7 @@ from gpupipe.tuning.running import Limits
 Flow = Mapping[Stage, list[Value]]
 
 _ALWAYS_BLENDING = {"ResizeBilinear", "ResizeBicubic", "ResizeArea", "ScaleAndTranslate"}
-_MASK_NAMES = re.compile(r"mask|seg|label|annot", re.IGNORECASE)
+MASK_NAMES = re.compile(r"mask|seg|label|annot", re.IGNORECASE)
 _FLAT_IN_A_MASK = 0.6  # the share of pixels that equal their neighbour
 
 
@@ -38,6 +38,10 @@ def frozen_by_a_cache(last: Stage, flow: Flow, limits: Limits) -> Iterator[Mista
     for keeper in (stage for stage in last.upstream if stage.kind in KEEPING):
         met = augmentations([value for value in flow[keeper] if value.is_picture])
         draws = [value for value in ancestors(met) if value.is_draw]
+        # Noise with fixed seeds is a sound way to make validation data, which isn't shuffled.
+        if not draws and any(stage.kind == "shuffle" for stage in last.upstream):
+            pixels = ancestors(value for value in flow[keeper] if value.is_picture)
+            draws = [value for value in pixels if DRAWING.match(value.kind)]
         where = draws[0].where if draws else None
         for stage in keeper.upstream if where is None else ():
             if stage.kind == "map" and stage.ops & graphs.PYTHON_OPS and varies(stage, limits):
@@ -103,13 +107,18 @@ def blended_masks(last: Stage, flow: Flow, limits: Limits) -> Iterator[Mistake]:
     if len(pictures) < 2 or len(names) != len(values):
         return
     for number, (name, value) in enumerate(zip(names, values, strict=True)):
-        is_named = bool(_MASK_NAMES.search(name))
+        is_named = bool(MASK_NAMES.search(name))
         if not value.is_picture or (value is pictures[0] and not is_named):
             continue
         blend = _blend_made_integer(value)
         if blend is None:
             continue
-        if is_named or _looks_like_a_mask(first_elements(last, 4, limits), number, last.is_batched):
+        is_one_hot = any(each.kind == "OneHot" for each in ancestors([value]))
+        if (
+            is_named
+            or is_one_hot
+            or _looks_like_a_mask(first_elements(last, 4, limits), number, last.is_batched)
+        ):
             is_resize = "Transform" not in blend.kind
             yield Mistake(
                 "blended-mask",

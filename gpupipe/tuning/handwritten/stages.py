@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -158,3 +159,16 @@ def untouching(stage: Stage, inputs: list[Dataset]) -> Dataset | None:
     if stage.kind == "shuffle" and is_repeatable:
         return stage.over(inputs)
     return None
+
+
+@contextlib.contextmanager
+def state_kept(given: Iterable[Dataset]) -> Iterator[None]:
+    """Put back the variables that their functions use, such as a Keras layer's seed."""
+    stages = (stage for dataset in given for stage in _stage(dataset, {}).upstream)
+    variables = [each for stage in stages for f in stage.functions for each in f.graph.variables]
+    saved = [variable.numpy() for variable in variables]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, saved, strict=True):
+            variable.assign(value)

@@ -19,7 +19,7 @@ from gpupipe.tuning.handwritten.diagnosis import diagnose
 from gpupipe.tuning.handwritten.knobs import Knob, is_open, knobs_of, prefetch_knob
 from gpupipe.tuning.handwritten.result import DatasetResult
 from gpupipe.tuning.handwritten.running import first_elements, gist, quick, rows_in
-from gpupipe.tuning.handwritten.stages import KEEPING, Dataset, Edit, Stage
+from gpupipe.tuning.handwritten.stages import KEEPING, Dataset, Edit, Stage, state_kept
 from gpupipe.tuning.measure import steady_rate
 from gpupipe.tuning.result import Details, Measured, Mistake
 from gpupipe.tuning.running import Limits, OutOfTime
@@ -43,7 +43,8 @@ def tune_dataset(
     if found.can_run:
         tuner = _Tuner(found.last, step, Limits(deadline), result, details)
         try:
-            tuner.time_as_it_is(only_timing) if only_timing else tuner.run()
+            with state_kept([dataset]):
+                tuner.time_as_it_is(only_timing) if only_timing else tuner.run()
         except OutOfTime:
             details.notes.append("There was no time to measure everything. Allow a longer budget.")
         except KeyboardInterrupt:
