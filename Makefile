@@ -29,12 +29,12 @@ lint: .venv/developing
 	.venv/bin/mypy
 
 test-current: .venv/developing .venv-jax/installed
-	GPUPIPE_JAX_PYTHON=$(CURDIR)/.venv-jax/bin/python .venv/bin/$(PYTEST)
+	GPUPIPE_JAX_PYTHON=$(CURDIR)/.venv-jax/bin/python .venv/bin/$(PYTEST) $(if $(EVERY_TEST),,-m "not thorough")
 
 test-k80: .venv-k80/installed
-	.venv-k80/bin/$(PYTEST) $(if $(EVERY_TEST),,-m "not one_lane")
+	.venv-k80/bin/$(PYTEST) $(if $(EVERY_TEST),,-m "not one_lane and not thorough")
 
-# Random recipes, where CI runs only enough for every pair of features.
+# Random recipes, where EVERY_TEST=1 runs only enough for every pair of features.
 SEED ?= 1
 COUNT ?= 300
 test-combinations: .venv/developing

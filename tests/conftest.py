@@ -93,8 +93,9 @@ ON_BOTH_LANES = {
     "decoding/test_tiff.py*": 1,
     "device/*": 3,
     **{f"docs/*::test_examples_run?{page}.md?": 1 for page in ("custom-loops", "migration")},
+    "gpu/test_stand_in.py::test_other_ways_to_run": 0,
+    "gpu/test_stand_in.py::test_a_cache_leaves*": 0,
     "gpu/*": 1,
-    "host/test_bad_data.py::test_skipping*": 1,
     "host/test_blocks.py::test_batches_draws*": 4,
     "host/test_positions.py::*dataset*": 1,
     "host/test_whole_images.py::test_a_disk_holds*": 1,
@@ -107,6 +108,8 @@ ON_BOTH_LANES = {
     "training/test_layer.py::*seed*": 1,
     "training/test_learning.py*": 0,
     "training/test_distribute.py*": 7,
+    "training/*::test_two_worker_processes*": 0,
+    "training/test_step_calls.py::test_a_file_that_fails*": 0,
     "training/test_step_calls.py*": 7,
     "training/*": 3,
     "transforms/*": 2,
@@ -114,6 +117,20 @@ ON_BOTH_LANES = {
     "tuning/test_dataset_tuning.py::*made_again*": 1,
     "tuning/test_diagnosis.py*": 2,
     "tools/test_compare.py::*any_form*": 1,
+}
+# What `make test` leaves to `EVERY_TEST=1`, to end within half an hour on two slow cores. Every nth
+# case of a test stays, and with 0 none does.
+THINNED = {
+    "combinations/*::test_a_recipe*": 3,
+    "decoding/test_plain_jpeg.py::test_it_gives_the_full*": 2,
+    "host/test_auto_cache.py*": 2,
+    "host/test_bad_data.py::*whichever_crop*": 0,
+    "host/test_blocks.py*": 2,
+    "host/test_cached_crops.py*": 2,
+    "host/test_echo.py*": 2,
+    "host/test_patches.py*": 2,
+    "test_notebooks.py::test_it_runs*": 5,
+    "training/test_step_calls.py*": 2,
 }
 
 
@@ -131,6 +148,10 @@ def pytest_collection_modifyitems(items):
         is_chosen = nth and next(cases[item.nodeid.partition("[")[0]]) % nth == 0
         if not (is_chosen or item.get_closest_marker("k80")):
             item.add_marker("one_lane")
+        for glob, nth in THINNED.items():
+            test = glob, item.nodeid.partition("[")[0]
+            if matches(item, glob) and (not nth or next(cases[test]) % nth):
+                item.add_marker("thorough")
 
 
 def pytest_runtest_setup(item):

@@ -134,7 +134,9 @@ def test_grey_arrays_get_their_channel_on_the_device_too():
 )
 @pytest.mark.filterwarnings("ignore::gpupipe.PipelineWarning")
 def test_nothing_unmixed_is_trained_on_beside_a_mixed_image(mixing, x, y):
-    pipeline = gp.from_arrays(IMAGES, [0, 1, 0, 1], age=np.arange(4.0), mask=IMAGES[..., 0])
+    # Mosaic needs something that it can tile, and MixUp refuses a mask.
+    masks = {"mask": IMAGES[..., 0]} if isinstance(mixing, gp.Mosaic) else {}
+    pipeline = gp.from_arrays(IMAGES, [0, 1, 0, 1], age=np.arange(4.0), **masks)
     pipeline = pipeline.batch(4).augment(mixing)
     loader = pipeline.options(engine="graph").build()
     model = tf.keras.Sequential([tf.keras.layers.Flatten()])
