@@ -121,9 +121,12 @@ ON_BOTH_LANES = {
 # What `make test` leaves to `EVERY_TEST=1`, to end within half an hour on two slow cores. Every nth
 # case of a test stays, and with 0 none does.
 THINNED = {
-    "combinations/*::test_a_recipe*": 3,
+    "combinations/*::test_a_recipe*": 4,
     "decoding/test_plain_jpeg.py::test_it_gives_the_full*": 2,
     "host/test_auto_cache.py*": 2,
+    "plan/test_state.py*": 2,
+    "training/test_[df]*": 2,
+    "transforms/test_contract.py*": 2,
     "host/test_bad_data.py::*whichever_crop*": 0,
     "host/test_blocks.py*": 2,
     "host/test_cached_crops.py*": 2,
