@@ -156,6 +156,11 @@ AILING = {
         ["no-start"],
         'pip install ".[k80]"',
     ),
+    "a NumPy that is too new": (
+        Facts(start_error="'builtin_function_or_method' object has no attribute '_tf_api_names'"),
+        ["no-start"],
+        "NumPy is too new",
+    ),
     "a V100 with no driver": (on_bus(0x1DB4, driver=None), ["no-driver"], "driver-580"),
     "a V100 in a container": (on_bus(0x1DB4, driver=None), ["no-driver"], "--gpus all"),
     "a V100 on too new a driver": (on_bus(0x1DB4, **IGNORED), ["new-driver"], "driver-580"),

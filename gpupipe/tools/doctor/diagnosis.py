@@ -117,6 +117,10 @@ def _no_start(facts: Facts) -> Problem:
         remedy = 'Put back the versions that it needs. In gpupipe\'s folder:\npip install ".[k80]"'
     elif _has_kepler(facts):
         remedy = _K80_LANE
+    elif "_tf_api_names" in (facts.start_error or ""):  # how it fails under NumPy 2.6
+        remedy = (
+            "Its NumPy is too new. To put back an older one, in gpupipe's folder:\npip install ."
+        )
     else:
         remedy = _install_cuda(facts, "Install gpupipe into a new environment")
     return Problem("no-start", f"TensorFlow doesn't start: {facts.start_error}", remedy)
