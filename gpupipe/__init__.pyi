@@ -61,9 +61,11 @@ from .transforms.keep_target import KeepTarget as KeepTarget
 from .transforms.mixing import CutMix as CutMix
 from .transforms.mixing import MixUp as MixUp
 from .transforms.output import Cast as Cast
+from .transforms.output import ChannelsFirst as ChannelsFirst
 from .transforms.output import Lambda as Lambda
 from .transforms.output import Normalize as Normalize
 from .transforms.output import ToRange as ToRange
+from .transforms.policies import AutoAugment as AutoAugment
 from .transforms.policies import RandAugment as RandAugment
 from .transforms.policies import TrivialAugment as TrivialAugment
 from .transforms.scans import CLAHE as CLAHE

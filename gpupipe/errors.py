@@ -5,10 +5,12 @@ from __future__ import annotations
 import importlib
 import importlib.metadata
 import inspect
+import re
 import sys
 import threading
 import warnings
 from types import FrameType, ModuleType
+from typing import Any
 
 # A warning skips the frames of these packages, to point at the user's own line.
 _LIBRARIES = {"gpupipe", "tensorflow", "keras", "tf_keras", "tensorflow_estimator"}
@@ -60,6 +62,15 @@ def _users_frame(frame: FrameType | None) -> FrameType | None:
             return frame
         frame = frame.f_back
     return None
+
+
+def gist(error: Any) -> str:
+    """The cause of TensorFlow's `OpError`, without the nodes and the Python stack."""
+    text = re.sub(r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*|Error in user-defined .*?: ", "", error.message)
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    preamble = ("Graph execution error", "Detected at node", "File ", "Node:", "<stack")
+    causes = [line for line in lines if not line.startswith(preamble)]
+    return (causes or lines or [type(error).__name__])[0][:300].rstrip(".")
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

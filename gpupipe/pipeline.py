@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args
 
 import numpy as np
 
+from gpupipe import habits
 from gpupipe.base import arguments, lanes, limits
 from gpupipe.base.arguments import SizeLike
-from gpupipe.base.schema import Schema
+from gpupipe.base.schema import COORDINATES, Schema
 from gpupipe.decoding.decoder import scale_of_target
 from gpupipe.decoding.options import DecodeOptions
 from gpupipe.decoding.patches import Patch
@@ -46,14 +47,9 @@ _MUST_PRECEDE = {
     "echo": ("map", "augment"),
     "map": ("batch", "augment"),
 }
+_WITH_PLACES = ("mask", "target", *COORDINATES)
 _ONLY_ONCE = ("shuffle", "decode", "cache", "echo", "batch", "shard")
 _NOT_FOLDERS = ("", "ram", "cpu", "gpu", "disk", "memory", "device")
-_TF_DATA_HABITS = {
-    "prefetch": "It always prefetches, and options(prefetch=n) sets how far.",
-    "interleave": "It reads in parallel by itself, and options(read_threads=n) sets how widely.",
-    "with_options": "Its settings go in options(...).",
-    "skip": "Use filter() or split(), or loader.restore(state) to resume.",
-}
 
 
 class Pipeline:
@@ -88,7 +84,7 @@ class Pipeline:
     if not TYPE_CHECKING:  # or a type checker would accept any name
 
         def __getattr__(self, name: str) -> NoReturn:
-            fix = _TF_DATA_HABITS.get(name, "")
+            fix = habits.METHODS.get(name, "")
             if name[0] != "_" and hasattr(Loader, name):
                 fix = "The loader that build() returns has."
             raise AttributeError(f"A Pipeline has no {name!r}. {fix}".strip(), name=name, obj=self)
@@ -98,22 +94,35 @@ class Pipeline:
         calls = "".join(f".{call.partition('(')[0]}(…)" for call in self._calls)
         return f"<Pipeline from_{source.kind}({source.location!r}){calls}>"
 
-    def labels(self, mode: LabelMode) -> Pipeline:
+    def labels(self, mode: LabelMode, first: int = 0) -> Pipeline:
         """Say what the labels are.
 
         Args:
             mode: `"int"` (int64 class numbers), `"one_hot"` or `"multi_hot"` (float32, a column
                 for each class), or `"float"` (float32 numbers to regress on).
-        """
-        return self._after("labels", label_mode=arguments.one_of("mode", mode, get_args(LabelMode)))
+            first: The stored number of the first class, which becomes class 0. A source's
+                `classes` then start with that one's name.
 
+        Example:
+            records = gp.from_tfrecord("imagenet/train-*").labels("int", first=1)
+        """
+        source, mode = self._recipe.source, arguments.one_of("mode", mode, get_args(LabelMode))
+        if arguments.whole_number("first", first, 0):
+            if mode == "float":
+                raise ValueError('first= renumbers classes, so it doesn\'t go with "float".')
+            if "filter" in self._calls:
+                raise ValueError("labels(first=...) changes what filter() sees. Move it up.")
+            source = source.counted_from(first)
+        return self._after("labels", source=source, label_mode=mode)
+
+    @habits.naming_counterparts
     def filter(self, fn: Callable[[dict[str, Any]], Any]) -> Pipeline:
         """Keep the samples for which `fn` is true, before any is read.
 
         `fn` gets a dict of plain Python values: the fields, `index`, `path`, `label` and
         `class_name`. With `from_dataset` it gets the element's tensors, as in `Dataset.filter`.
         """
-        _require_function("filter", fn)
+        habits.require_sample_function("filter", fn)
         source = self._recipe.source
         if not source.has_table:
             return self._after("filter", source=replace(source, filters=(*source.filters, fn)))
@@ -240,6 +249,7 @@ class Pipeline:
             )
         return self._recipe.source
 
+    @habits.naming_counterparts
     def shuffle(self, buffer: int | Literal["auto"] | None = None) -> Pipeline:
         """Give each epoch its own order.
 
@@ -261,19 +271,20 @@ class Pipeline:
         self._require_table("balance")
         return self._after("balance", balance=True)
 
+    @habits.naming_counterparts
     def repeat(self) -> Pipeline:
         """Make one endless stream of epochs, for training by steps."""
         return self._after("repeat", repeat=True)
 
+    @habits.naming_counterparts
     def shard(self, index: int, count: int) -> Pipeline:
         """Keep worker `index`'s part (from 0) of each epoch, among `count` workers with one seed.
 
         The parts are disjoint, together complete, and take equally many steps.
         """
-        count = arguments.whole_number("shard's count", count)
-        if (index := arguments.whole_number("shard's index", index, 0)) >= count:
-            raise ValueError(f"shard's index must be from 0 to {count - 1}, but got {index}.")
-        return self._after("shard", shard=(index, count))
+        count = arguments.whole_number("shard's count", count, int(not index))
+        index = arguments.whole_number("shard's index", index, 0)
+        return self._after("shard", shard=habits.checked_shard(index, count))
 
     def decode(
         self,
@@ -290,7 +301,9 @@ class Pipeline:
         annotated: Literal["stored", "upright"] | None = None,
         target_scale: int = 1,
         shorter: int | None = None,
-        interpolation: Literal["bilinear", "bicubic"] = "bilinear",
+        interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear",
+        like: Literal["tensorflow"] | None = None,
+        central: float | None = None,
     ) -> Pipeline:
         """Decode each image on the host, turn it upright and bring it to one size.
 
@@ -315,7 +328,12 @@ class Pipeline:
                 keeps the multiple that it has.
             shorter: With `fit="crop"`: resize the shorter side to this, and then cut the middle, as
                 torchvision does. Add `antialias=True` to match it.
-            interpolation: `"bilinear"` or `"bicubic"`.
+            interpolation: `"bilinear"`, `"bicubic"` or `"nearest"`.
+            like: `"tensorflow"` gives the pixels of `tf.io.decode_jpeg` and `tf.image.resize`, but
+                for rounding. As there, a strong reduction skips pixels, and EXIF orientation is
+                ignored, unless the source has masks, boxes or targets.
+            central: With `fit="crop"`: cut this share of the shorter side from the middle, and then
+                resize, as EfficientNet's evaluation does with 0.875.
 
         Example:
             photos = gp.from_folder("photos").decode(224, fit=gp.RandomResizedCrop())
@@ -337,6 +355,9 @@ class Pipeline:
             annotated=annotated,
             shorter=shorter,
             interpolation=interpolation,
+            like=like,
+            central=central,
+            has_places=bool(source.objects or source.payload.keys() & _WITH_PLACES),
         )
         if not (decode.crop or decode.patch or "target" in self._recipe.source.payload):
             scale_of_target(Schema(), decode)  # raises. Only before a window can a map make one.
@@ -344,6 +365,7 @@ class Pipeline:
             raise ValueError("mask_values was given, but the source has no masks.")
         return self._after("decode", decode=decode)
 
+    @habits.naming_counterparts
     def map(
         self, fn: Callable[[dict[str, Any]], Mapping[str, Any]], cached: bool = False
     ) -> Pipeline:
@@ -355,12 +377,14 @@ class Pipeline:
             cached: `fn` draws nothing, so it runs once, before any `cache` or `echo`. It also runs
                 before a random crop or a `Patch`, and sees the whole image at its own size.
         """
-        _require_function("map", fn)
+        habits.require_sample_function("map", fn)
+        habits.refuse_thread_count(cached)
         maps = (*self._recipe.maps, fn)
         if arguments.one_of("cached", cached, (False, True)):
             return self._after("map(cached=True)", maps=maps, cached_maps=len(maps))
         return self._after("map", maps=maps)
 
+    @habits.naming_counterparts
     def cache(
         self,
         where: str | os.PathLike[str] = "memory",
@@ -392,6 +416,7 @@ class Pipeline:
         """
         return self._after("echo", echo=arguments.whole_number("echo's n", n, 1, limits.ECHO))
 
+    @habits.naming_counterparts
     def batch(self, size: int, remainder: Literal["keep", "drop", "pad"] = "keep") -> Pipeline:
         """Group `size` samples.
 
@@ -400,6 +425,7 @@ class Pipeline:
             remainder: `"keep"` a shorter last batch, `"drop"` it, or `"pad"` it with rows whose
                 `weight` is 0 and whose `index` is -1.
         """
+        habits.refuse_drop_flag(remainder)
         return self._after(
             "batch",
             batch_size=arguments.whole_number("The batch size", size, 1, limits.BATCH),
@@ -545,8 +571,3 @@ def _once(divide: Callable[..., Sequence[np.ndarray]]) -> Callable[[int], Select
         return parts[mode][number]
 
     return lambda number: functools.partial(select, number)
-
-
-def _require_function(call: str, fn: Any) -> None:
-    if not callable(fn):
-        raise TypeError(f"{call} takes a function of a sample's dict, but got {fn!r}.")

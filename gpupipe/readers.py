@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from gpupipe import habits
+from gpupipe.base import arguments
 from gpupipe.pipeline import Pipeline, recipe_of
 from gpupipe.plan.joining import joined_recipe
 from gpupipe.plan.recipe import Recipe
@@ -20,7 +22,8 @@ from gpupipe.sources.detection.yolo import yolo_source
 from gpupipe.sources.files.csv import csv_source, frame_source
 from gpupipe.sources.files.folder import folder_source
 from gpupipe.sources.files.lists import files_source
-from gpupipe.sources.shards.raw_pixels import RawPixels
+from gpupipe.sources.shards.array_layout import Told
+from gpupipe.sources.shards.parsed import parsed_source
 from gpupipe.sources.shards.tar import tar_source
 from gpupipe.sources.shards.tfrecord import tfrecord_source
 
@@ -144,33 +147,45 @@ def from_arrays(
     return Pipeline(Recipe(array_source(images, labels, **fields)))
 
 
+@habits.naming_counterparts
 def from_tfrecord(
     pattern: Path | Iterable[Path],
     image: str | None = None,
-    label: str | None = None,
+    label: str | Sequence[str] | None = None,
     *,
     classes: Iterable[Any] | None = None,
     mask: str | None = None,
     shape: Sequence[int] | None = None,
-    dtype: str = "uint8",
+    dtype: str | None = None,
+    crowd: bool = False,
+    parse: Callable[[tf.Tensor], Any] | None = None,
 ) -> Pipeline:
-    """Read shards of `tf.train.Example`, plain or compressed. Each is indexed once.
+    """Read TFRecord shards, plain or compressed. Each is indexed once.
 
     Args:
         pattern: A file, a folder, a glob, a range such as `"train-{000..127}"`, or a list.
-        image: The key of the encoded image. The TFDS, ImageNet and Object Detection layouts need
-            no keys.
-        label: The key of the label.
+        image: The key of the image: an encoded file, a serialised tensor, raw bytes or a list of
+            numbers. The TFDS, ImageNet and Object Detection layouts need no keys.
+        label: The key of the label, or a list of keys with a number each.
         classes: The class names, in the order of their numbers.
-        mask: The key of an encoded mask.
-        shape: For records that hold raw pixels: `(height, width, channels)`, or as they are stored
-            if channels come first. `decode` is then optional.
-        dtype: The type of raw pixels: `"uint8"`, `"uint16"` or `"float32"`.
+        mask: The key of a mask, in any of the image's forms.
+        shape: For pixels whose size the records don't state: `(height, width, channels)`, or as
+            they are stored if channels come first.
+        dtype: The type of raw pixels, such as `"uint16"`, where their length doesn't tell.
+        crowd: Keep the boxes that are marked as crowds.
+        parse: Your own function from a serialised record to `(image, label)` or a dict, with
+            nothing random in it. `image`, `label` and `mask` then name the entries that it returns.
+
+    Example:
+        records = gp.from_tfrecord("records/train-*").shuffle().decode(224).batch(64)
     """
-    if shape is None and dtype != "uint8":
-        raise ValueError("dtype is for raw pixels, so give their shape too.")
-    pixels = None if shape is None else RawPixels.checked(shape, dtype)
-    return Pipeline(Recipe(tfrecord_source(pattern, image, label, classes, mask, pixels)))
+    told, crowd = Told.checked(shape, dtype), arguments.one_of("crowd", crowd, (False, True))
+    if parse is None:
+        return Pipeline(Recipe(tfrecord_source(pattern, image, label, classes, mask, told, crowd)))
+    if told != Told() or crowd or arguments.is_sequence(label):
+        raise ValueError("parse decides what a record holds, so leave out shape, dtype and crowd.")
+    names: Any = {"image": image, "label": label, "mask": mask}
+    return Pipeline(Recipe(parsed_source(pattern, parse, names, classes)))
 
 
 def from_tar(

@@ -7,6 +7,10 @@ import os
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+if not os.environ.get("EVERY_TEST"):
+    # On Intel processors oneDNN rewrites every small graph, which takes a third of the tests' time.
+    # The stand-in GPU's tests turn it on again.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 import hypothesis
 import pytest
@@ -44,6 +48,7 @@ SLOW = [
     "device/test_annotations.py*",
     "device/test_engines.py::test_the_engines_agree*",
     "docs/*::test_examples_run*",
+    "docs/test_porting.py::test_a_recipe*",
     "host/test_service.py*",
     "host/test_bad_data.py*",
     "host/test_blocks.py*",
@@ -89,7 +94,9 @@ ON_BOTH_LANES = {
     "decoding/test_decode.py*": 3,
     "decoding/test_fallback.py*": 1,
     "decoding/test_jpeg.py*": 1,
+    "decoding/test_like_tensorflow.py*": 2,
     "decoding/test_plain_jpeg.py*": 3,
+    "docs/test_porting.py::test_a_row*": 1,
     "decoding/test_tiff.py*": 1,
     "device/*": 3,
     **{f"docs/*::test_examples_run?{page}.md?": 1 for page in ("custom-loops", "migration")},

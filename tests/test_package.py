@@ -14,7 +14,7 @@ from tests.pictures import encode, photo, write
 ROOT = Path(__file__).parents[1]
 # Each may import only from itself and from those before it.
 LAYERS = """
-errors base transforms device sources decoding plan host show loader pipeline readers
+errors base transforms device sources decoding plan host show loader habits pipeline readers
 training tuning tools compat cli __main__ __init__
 """.split()  # noqa: SIM905
 MAIN_JOB = """

@@ -35,6 +35,9 @@ class DecodeOptions:
     interpolation: str = "bilinear"
     # Which of "channels" and "dtype" came from the data. A file that holds more is then refused.
     unasked: tuple[str, ...] = ()
+    like: str | None = None
+    central: float | None = None
+    ignores_exif: bool = False
 
     @classmethod
     def checked(cls, **given: Any) -> DecodeOptions:
@@ -68,11 +71,26 @@ class DecodeOptions:
             arguments.one_of("annotated", given["annotated"], (None, "stored", "upright")),
             target_scale=scale,
             shorter=_checked_shorter(given["shorter"], fit, size),
-            interpolation=arguments.one_of(
-                "interpolation", given["interpolation"], ("bilinear", "bicubic")
-            ),
+            interpolation=_checked_interpolation(given["interpolation"], given["antialias"]),
             unasked=given["unasked"],
+            like=arguments.one_of("like", given["like"], (None, "tensorflow")),
+            central=_checked_central(given["central"], fit, given["shorter"]),
+            ignores_exif=given["like"] is not None and not given["has_places"],
         )
+
+    @property
+    def samples_once(self) -> bool:
+        """Whether one step goes from the full-size pixels to the result, however many it skips."""
+        return self.like is not None or self.interpolation == "nearest"
+
+    @property
+    def dct_method(self) -> str:
+        """TensorFlow's default, or else Pillow's."""
+        return "" if self.like else "INTEGER_ACCURATE"
+
+    def turn(self, orientation: tf.Tensor) -> tf.Tensor:
+        """The orientation to apply, for a file that states this one."""
+        return tf.minimum(orientation, 1) if self.ignores_exif else orientation
 
     @property
     def patch(self) -> Patch | None:
@@ -100,6 +118,18 @@ def _checked_shorter(shorter: Any, fit: Any, size: Size) -> int | None:
     return arguments.whole_number(
         f"shorter, to leave room for {size},", shorter, max(size), limits.SIDE
     )
+
+
+def _checked_central(central: Any, fit: Any, shorter: Any) -> float | None:
+    if central is not None and (fit != "crop" or shorter is not None):
+        raise ValueError('central= cuts before the resize, so it needs fit="crop" and no shorter=.')
+    return None if central is None else arguments.number("central, a share,", central, 0.01, 1)
+
+
+def _checked_interpolation(name: Any, antialias: Any) -> str:
+    if name == "nearest" and antialias:
+        raise ValueError('interpolation="nearest" blends nothing, so leave antialias out.')
+    return arguments.one_of("interpolation", name, ("bilinear", "bicubic", "nearest"))
 
 
 def _type_name(dtype: Any) -> Any:

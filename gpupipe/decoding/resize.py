@@ -89,9 +89,8 @@ def window(
         mirrored = tf.gather(_TURNS[:, 1:], orientation)
         corner = tf.where(mirrored, upright_size - corner - extent, corner)
         return _swap(corner, orientation), _swap(extent, orientation)
-    size = _wanted_size(decode, orientation)
-    extent = tf.clip_by_value(tf.round(size * tf.reduce_min(frame / size)), 1.0, frame)
-    return tf.floor((frame - extent) / 2), extent
+    corner, extent = filters.central(decode, frame, _wanted_size(decode, orientation))
+    return corner, extent
 
 
 def stored_size(decode: DecodeOptions, frame: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
@@ -103,13 +102,20 @@ def stored_size(decode: DecodeOptions, frame: tf.Tensor, orientation: tf.Tensor)
         return tf.minimum(frame, size)
     if decode.fit != "pad":
         return size
+    if decode.like:
+        return tf.maximum(tf.floor(_fitted(frame, size)), 1.0)
     return tf.clip_by_value(tf.round(frame * tf.reduce_min(size / frame)), 1.0, size)
+
+
+def _fitted(frame: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """The largest `frame` within `size`, by the very arithmetic of `tf.image.resize_with_pad`."""
+    return frame / tf.reduce_max(frame / size)
 
 
 def cut_from(
     decode: DecodeOptions, pixels: tf.Tensor, orientation: tf.Tensor, tries: tf.Tensor | None
 ) -> Cut:
-    frame = tf.cast(tf.shape(pixels)[:2], tf.float32)
+    frame, orientation = tf.cast(tf.shape(pixels)[:2], tf.float32), decode.turn(orientation)
     corner, extent = window(decode, frame, orientation, tries)
     return Cut(sliced(decode, pixels, corner, extent), frame, corner, extent, orientation)
 
@@ -126,12 +132,15 @@ def sliced(
 def fit_image(decode: DecodeOptions, cut: Cut, scale: int = 1) -> tf.Tensor:
     """`scale` enlarges the result, as for a target."""
     size = tf.cast(stored_size(decode, cut.frame, cut.orientation), tf.int32) * scale
-    if decode.shorter or decode.interpolation != "bilinear":
+    is_resized = not (decode.fit == WHOLE or decode.patch)
+    if decode.like and is_resized and decode.interpolation != "nearest" and not decode.antialias:
+        image = filters.as_tf_image(decode, cut.pixels, *_within_pixels(decode, cut), size)
+    elif decode.shorter or decode.interpolation != "bilinear":
         image = filters.resample(decode, cut.pixels, *_within_pixels(decode, cut), size)
     else:
         image = _resize(cut.pixels, size, decode.antialias)
     image = upright(image, cut.orientation)
-    return _framed(decode, image, 0, scale, cut.pixels.shape[2] or decode.channels)
+    return _framed(decode, cut, image, 0, scale, cut.pixels.shape[2] or decode.channels)
 
 
 def _within_pixels(decode: DecodeOptions, cut: Cut) -> tuple[tf.Tensor, tf.Tensor]:
@@ -203,26 +212,35 @@ def upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     return result
 
 
-def _margin(decode: DecodeOptions, inner: tf.Tensor) -> tf.Tensor:
+def _margin(decode: DecodeOptions, cut: Cut) -> tf.Tensor:
+    """The padding above and left of the upright result."""
     if decode.fit == WHOLE:
-        return tf.zeros_like(inner)
-    return (tf.constant(decode.size, inner.dtype) - inner) // 2
+        return tf.zeros([2])
+    size = tf.constant(decode.size, tf.float32)
+    if decode.like and decode.fit == "pad":
+        return tf.maximum((size - _fitted(_swap(cut.frame, cut.orientation), size)) // 2, 0.0)
+    return (size - _swap(stored_size(decode, cut.frame, cut.orientation), cut.orientation)) // 2
 
 
 def _framed(
-    decode: DecodeOptions, pixels: tf.Tensor, value: int, scale: int, channels: int
+    decode: DecodeOptions, cut: Cut, pixels: tf.Tensor, value: int, scale: int, channels: int
 ) -> tf.Tensor:
     if decode.fit == WHOLE:
         return tf.ensure_shape(pixels, [None, None, channels])
     if decode.fit == "pad" or decode.patch:
-        pixels = centred(pixels, decode.size, value, scale)
+        before = tf.cast(_margin(decode, cut), tf.int32) * scale
+        pixels = _padded(pixels, decode.size, value, scale, before)
     return tf.reshape(pixels, [decode.size[0] * scale, decode.size[1] * scale, channels])
 
 
 def centred(pixels: tf.Tensor, size: Size, value: int, scale: int) -> tf.Tensor:
     """Padded to `scale` times `size`, with margins that are `scale` times their image's."""
+    spare = [side * scale for side in size] - tf.shape(pixels)[:2]
+    return _padded(pixels, size, value, scale, spare // (2 * scale) * scale)
+
+
+def _padded(pixels: tf.Tensor, size: Size, value: int, scale: int, before: tf.Tensor) -> tf.Tensor:
     inner, outer = tf.shape(pixels)[:2], [side * scale for side in size]
-    before = (outer - inner) // (2 * scale) * scale
     margins = tf.stack([before, outer - inner - before], 1)
     margins = tf.concat([margins, [[0, 0]]], 0) if pixels.shape.rank == 3 else margins
     padded = tf.pad(pixels, margins, constant_values=tf.cast(value, pixels.dtype))
@@ -254,7 +272,7 @@ def fit_mask(
     """
     mask = upright(mask, turn)
     if decode.fit != WHOLE:
-        return _framed(decode, _sampled(decode, cut, mask, scale), fill, scale, mask.shape[2])
+        return _framed(decode, cut, _sampled(decode, cut, mask, scale), fill, scale, mask.shape[2])
     is_full_size = tf.equal(
         tf.cast(tf.shape(mask)[:2], tf.float32), _swap(cut.frame, cut.orientation)
     )
@@ -266,14 +284,7 @@ def fit_mask(
 def _sampled(decode: DecodeOptions, cut: Cut, mask: tf.Tensor, scale: int) -> tf.Tensor:
     times = tf.cast(tf.shape(mask)[:2], tf.float32) / _swap(cut.frame, cut.orientation)
     corner, extent, size = _upright_window(decode, cut)
-    size *= scale
-    for axis in (0, 1):
-        places = corner[axis] + (tf.range(size[axis]) + 0.5) * (extent[axis] / size[axis])
-        places = tf.clip_by_value(
-            tf.cast(places * times[axis] + 2**-9, tf.int32), 0, tf.shape(mask)[axis] - 1
-        )
-        mask = tf.gather(mask, places, axis=axis)
-    return mask
+    return filters.under_centres(decode, mask, corner, extent, size * scale, times)
 
 
 def placement(decode: DecodeOptions, cut: Cut, orientation: tf.Tensor) -> tf.Tensor:
@@ -283,7 +294,7 @@ def placement(decode: DecodeOptions, cut: Cut, orientation: tf.Tensor) -> tf.Ten
     swapped, mirrored = tf.cast(turn[0], tf.float32), tf.cast(turn[1:], tf.float32)
     scale = size / extent
     slope = (1 - 2 * mirrored) * scale
-    shift = (mirrored * _swap(cut.frame, cut.orientation) - corner) * scale + _margin(decode, size)
+    shift = (mirrored * _swap(cut.frame, cut.orientation) - corner) * scale + _margin(decode, cut)
     return tf.stack(
         [
             [slope[1] * (1 - swapped), slope[1] * swapped, shift[1]],

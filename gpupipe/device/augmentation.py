@@ -20,6 +20,7 @@ from gpupipe.device.annotations import ANNOTATIONS, AnnotationRules, move_coordi
 from gpupipe.device.detection import objects
 from gpupipe.device.float_scale import FloatScale
 from gpupipe.device.mapping import Mapping
+from gpupipe.device.order import check_order, not_for_some
 from gpupipe.device.rehearsal import pooled_draws
 from gpupipe.device.sampling import Backend
 from gpupipe.device.target import warp_target
@@ -29,10 +30,8 @@ from gpupipe.transforms import base
 from gpupipe.transforms.base import Batch, Step, Transform
 from gpupipe.transforms.detection import Mosaic
 from gpupipe.transforms.fusion import computed_once, tracing_for
-from gpupipe.transforms.keep_target import KeepTarget
-from gpupipe.transforms.mixing import CutMix
-from gpupipe.transforms.output import Cast, Rescale
-from gpupipe.transforms.scans import Standardize
+from gpupipe.transforms.keep_target import KeepTarget, holds_classes
+from gpupipe.transforms.output import Cast, ChannelsFirst, scales_target
 
 
 @dataclass(frozen=True)
@@ -96,6 +95,9 @@ class Augmentation:
     def mixes(self) -> bool:
         """Whether samples are mixed, which makes their labels soft."""
         return any(step.mixes for step in self.outline())
+
+    def is_channels_first(self) -> bool:
+        return any(isinstance(step.transform, ChannelsFirst) for step in self.outline())
 
     def joins(self) -> bool:
         """Whether a result shows other samples too, mixed in or as a mosaic's tiles."""
@@ -162,9 +164,12 @@ class Augmentation:
         else:
             draws = Draws(keys)
         steps = base.unfold(self.transforms, draws)
-        _check_order(steps)
+        check_order(steps)
         # A pipeline has looked at its floats already.
-        scale = FloatScale(steps, batch["image"], is_checked="image" in self.given)
+        is_checked = "image" in self.given
+        scale, target_scale = FloatScale(steps, batch["image"], is_checked), None
+        is_channels_first = any(isinstance(step.transform, ChannelsFirst) for step in steps)
+        steps = [step for step in steps if not isinstance(step.transform, ChannelsFirst)]
         if WINDOW in batch and not _takes_window(steps):
             batch = self._warp(batch, [], backend)
             if steps and steps[0].moves:
@@ -182,9 +187,14 @@ class Augmentation:
                 batch["target"] = batch["image"]
             else:
                 batch["image"] = scale.around(group[0], batch["image"], _recolor)
+            if scales_target(group[0].transform) and "target" in batch:
+                if target_scale is None:
+                    own = [step for step in steps if scales_target(step.transform)]
+                    target_scale = FloatScale(own, batch["target"], is_checked)
+                batch["target"] = target_scale.around(group[0], _unit(batch["target"]), _rescale)
         if objects.has_instances(batch, self.rules):
             batch["mask"] = objects.without_dropped_instances(batch, self.fill.mask_value)
-        return batch
+        return _channels_first(batch) if is_channels_first else batch
 
     def _mix(self, unmixed: Batch, steps: Iterable[Step]) -> Batch:
         batch = dict(unmixed)
@@ -253,15 +263,28 @@ def _recolor(image: tf.Tensor, step: Step) -> tf.Tensor:
     if step.chosen is None:
         return changed
     if changed.shape[1:] != image.shape[1:]:
-        raise _not_for_some(step.transform)
+        raise not_for_some(step.transform)
     return tf.where(base.per_sample(step.chosen), changed, image)
 
 
-def _not_for_some(transform: Transform) -> ValueError:
-    return ValueError(
-        f"{transform} can't apply to only some samples of a batch. "
-        "Move it out of its OneOf or Group, and leave any p at 1."
-    )
+def _unit(target: tf.Tensor) -> tf.Tensor:
+    if holds_classes(target.dtype):
+        raise ValueError(
+            f'target=True scales pixels, but the "target" is {target.dtype.name}, which holds '
+            "class numbers. Leave it out, or give the target as uint8, uint16 or floats."
+        )
+    return to_unit(target, white_of(target.dtype))
+
+
+def _rescale(target: tf.Tensor, step: Step) -> tf.Tensor:
+    if target.shape.rank == 4:
+        return _recolor(target, step)
+    return tf.squeeze(_recolor(tf.expand_dims(target, -1), step), -1)
+
+
+def _channels_first(batch: Batch) -> Batch:
+    planar = (name for name in PICTURES if name in batch and batch[name].shape.rank == 4)
+    return batch | {name: tf.transpose(batch[name], [0, 3, 1, 2]) for name in planar}
 
 
 def _checked_result(transform: Transform, result: Any, shape: tf.TensorShape) -> tf.Tensor:
@@ -280,41 +303,6 @@ def _checked_result(transform: Transform, result: Any, shape: tf.TensorShape) ->
         )
     channels = frame.merge_with(result.shape)[3] or shape[3]
     return tf.cast(tf.ensure_shape(result, [*shape[:3], channels]), tf.float32)
-
-
-def _check_order(steps: Sequence[Step]) -> None:
-    rescale, pasted = None, False
-    for place, step in enumerate(steps):
-        each = step.transform
-        if step.chosen is not None and isinstance(each, Rescale | Standardize | Cast | KeepTarget):
-            raise _not_for_some(each)
-        if pasted and step.moves:
-            raise ValueError(
-                "Geometry after CutMix would change how much of the patch is in view, and the "
-                "labels would be wrong. Move CutMix after all geometry."
-            )
-        if pasted and isinstance(each, CutMix):
-            raise ValueError(
-                "A chain takes only one CutMix: a second patch could hide the first, and the "
-                "labels would be wrong."
-            )
-        pasted |= isinstance(each, CutMix)
-        if isinstance(each, Cast):
-            if place != len(steps) - 1:
-                raise ValueError(f"{each} must be the last transform. Move it to the end.")
-            if rescale is None and tf.as_dtype(each.dtype).is_integer:
-                raise ValueError(
-                    f"{each} would round pixels from 0 to 1 to just black and white. "
-                    f"Put gp.ToRange(0, {tf.as_dtype(each.dtype).max}) before it."
-                )
-        if rescale is not None and getattr(each, "_needs_unit_range", False):
-            name, earlier = (one._name for one in (each, rescale))  # noqa: SLF001
-            raise ValueError(
-                f"{name} works on pixels from 0 to 1, but comes after {earlier}. "
-                f"Move {earlier} after it."
-            )
-        if isinstance(each, Rescale | Standardize):
-            rescale = each
 
 
 def _checked_pairs(pairs: Iterable[Sequence[int]]) -> tuple[tuple[int, int], ...]:

@@ -23,7 +23,7 @@ from gpupipe.transforms.base import Batch, unfold
 from gpupipe.transforms.detection import Mosaic
 from gpupipe.transforms.filters import Erase, GaussianNoise
 from gpupipe.transforms.keep_target import KeepTarget
-from gpupipe.transforms.output import Cast, Lambda, Rescale
+from gpupipe.transforms.output import Cast, Lambda, Rescale, scales_target
 from gpupipe.transforms.scans import Standardize
 
 _PROBES = 256  # samples that stand for "always"
@@ -89,6 +89,18 @@ def check_batch(batch: Batch, schema: Schema, augmentation: Augmentation) -> boo
 def require_all_to_follow(schema: Schema, augmentation: Augmentation) -> None:
     if schema.named("stray") and (augmentation.warps() or augmentation.mixes()):
         schema.require_no_stray("augment's geometry or mixing")
+
+
+def require_target(schema: Schema, augmentation: Augmentation) -> None:
+    """For a pipeline. An `Augmenter` may also be given images alone, as when it serves."""
+    has_target = bool(schema.named("target"))
+    for each in (step.transform for step in augmentation.outline()):
+        has_target |= isinstance(each, KeepTarget)
+        if scales_target(each) and not has_target:
+            raise ValueError(
+                f"{type(each).__name__}(target=True) scales a pair's second image, but there is "
+                'none here. Give the source targets=, make a "target" in map, or leave it out.'
+            )
 
 
 def _check_rows(batch: Batch, lead: tf.TensorShape) -> None:

@@ -13,6 +13,7 @@ from gpupipe.base.tracing import traced
 from gpupipe.device import placement
 from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.recycling import Recycling
+from gpupipe.errors import gist
 from gpupipe.transforms.base import Batch
 
 ENGINES = ("xla", "graph")
@@ -87,11 +88,3 @@ def _trial(
             for name, spec in specs.items()
         }
         run(zeros)["image"].numpy()  # a device reports its errors only when it is read
-
-
-def gist(error: tf.errors.OpError) -> str:
-    """The cause, without the Python stack that TensorFlow puts before it."""
-    lines = [line.strip() for line in error.message.splitlines() if line.strip()]
-    preamble = ("Graph execution error", "Detected at node", "File ", "Node:", "[[", "<stack")
-    causes = [line for line in lines if not line.startswith(preamble)]
-    return (causes or lines or [type(error).__name__])[0][:300].rstrip(".")

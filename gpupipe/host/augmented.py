@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from gpupipe.base import lanes
+from gpupipe.base.lanes.callers import keras_is_peeking
 from gpupipe.device.contract import check_examples
 from gpupipe.errors import warn
 from gpupipe.host.cursor import Cursor
@@ -57,12 +58,17 @@ def augmented_dataset(
 
     starts = [] if initial_epoch is None else [Position(initial_epoch)]
 
-    def one_pass() -> Iterator[Any]:
+    def coming() -> Iterator[Any]:
+        if keras_is_peeking():
+            return cursor.moved_to(cursor.built).batches(route)
         if starts:
             cursor.seek(starts.pop())
         if length and not plan.recipe.repeat:
             _start_at_first_batch(cursor, length)
-        batches = cursor.batches(route)
+        return cursor.batches(route)
+
+    def one_pass() -> Iterator[Any]:
+        batches = coming()
         for number, batch in enumerate(batches, 1):
             if number == length:
                 next(batches, None)  # Keras never asks beyond the length, so end the epoch now

@@ -12,7 +12,7 @@ from gpupipe.base import lanes
 from gpupipe.base.cuda.guard import check_cuda
 from gpupipe.device import placement
 from gpupipe.device.augmenter import ROW, CheckedAugmenter
-from gpupipe.device.contract import require_all_to_follow
+from gpupipe.device.contract import require_all_to_follow, require_target
 from gpupipe.errors import warn
 from gpupipe.host import memory
 from gpupipe.host.cache.filled import with_filled_cache
@@ -150,6 +150,7 @@ def tried_augmenter(host: HostDatasets, speed: Speed) -> CheckedAugmenter:
     """An augmenter that has passed its trial run, on a batch like the real ones."""
     augmentation, size = host.augmentation, host.plan.recipe.batch_size
     require_all_to_follow(host.schema, augmentation)
+    require_target(host.schema, augmentation)
     augmenter = CheckedAugmenter(augmentation, speed.engine, speed.device, size, host.store)
     read = (ROW, *augmentation.inputs(host.schema))
     inputs = {name: spec for name, spec in host.batch_spec.items() if name in read}

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from gpupipe.base import bridge, lanes
 from gpupipe.base.buffers import Buffers
+from gpupipe.base.lanes.callers import keras_is_peeking
 from gpupipe.base.schema import Schema
 from gpupipe.device import placement
 from gpupipe.device.augmentation import Augmentation
@@ -53,6 +54,8 @@ class Passes:
         self.coming, self._apart, self._lock = 0, apart, threading.Lock()
 
     def begin(self, _: np.ndarray) -> np.int64:
+        if keras_is_peeking():
+            return np.int64(self.coming)
         with self._lock:
             self.coming += self._apart
             return np.int64(self.coming - self._apart)

@@ -73,7 +73,8 @@ def _is_opaque(source: Source) -> bool:
     reader = source.reader(in_sequence=False)
     if not isinstance(reader, RowReader):
         return False
-    last = reader.take(np.fromiter(all_over(source.size or 0, 16), np.int64))["image"][..., -1]
+    rows = np.fromiter(all_over(source.size or 0, 16), np.int64)
+    last = np.concatenate([fetch("image")[..., -1].ravel() for _, fetch in reader.each(rows)])
     return bool((last == (1 if last.dtype.kind == "f" else np.iinfo(last.dtype).max)).all())
 
 

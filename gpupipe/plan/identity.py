@@ -33,7 +33,7 @@ SPELLINGS: dict[type, tuple[str, str]] = {
     DecodeOptions: (
         "Decode",
         "size channels dtype fit antialias max_value on_error max_pixels mask_values annotated"
-        " target_scale has_target shorter interpolation unasked",
+        " target_scale has_target shorter interpolation unasked like central ignores_exif",
     ),
     Augmentation: ("Stage", "transforms fill rules views classes window_size given"),
     Fill: ("Fill", "mode value mask_value"),

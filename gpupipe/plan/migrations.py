@@ -1,12 +1,13 @@
 """All that reads what an earlier release stored.
 
 Disk caches and shard indexes need nothing here: one of another version is made again from its
-source. Profiles, layers and backup positions are still as they were first written. That leaves
-loader states, and only one that doesn't fit its loader costs any work.
+source. Profiles and backup positions are still as they were first written. That leaves layers and
+loader states, and only a state that doesn't fit its loader costs any work.
 """
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 from collections import Counter
@@ -15,6 +16,7 @@ from dataclasses import replace
 from typing import Any
 from xml.etree import ElementTree
 
+from gpupipe.base import storage
 from gpupipe.errors import warn
 from gpupipe.plan import identity
 from gpupipe.plan.plan import Plan
@@ -23,8 +25,35 @@ from gpupipe.sources.concat import Joined
 from gpupipe.sources.detection import yolo_config
 from gpupipe.sources.source import Source
 from gpupipe.sources.text import read_lines, read_text
+from gpupipe.transforms.base import Transform
+from gpupipe.transforms.choice import Group, OneOf
+from gpupipe.transforms.factors import ByFactor, as_amounts, looks_like_factors
 
 _AMONG_FILLERS = 2**62  # the `sample` that a shard's closing empty batches used to have
+
+
+def upgraded_fields(kind: type[Transform], fields: dict[str, Any]) -> dict[str, Any]:
+    """A saved layer's transform keeps its effect, where its amount would now be refused."""
+    amount = fields.get("amount")
+    if not (issubclass(kind, ByFactor) and amount and looks_like_factors(amount)):
+        return fields
+    return fields | {"amount": None, "factor": (1 + amount[0], 1 + amount[1])}
+
+
+def _with_amounts(transform: Transform) -> Transform:
+    """As it was written before there were factors."""
+    old = copy.copy(transform)
+    if isinstance(old, ByFactor) and old.factor and looks_like_factors(as_amounts(old.factor)):
+        vars(old).update(amount=as_amounts(old.factor), factor=None)
+    elif isinstance(old, Group | OneOf):
+        vars(old).update(transforms=tuple(map(_with_amounts, old.transforms)))
+    return old
+
+
+def _is_same_chain(saved: Any, plan: Plan) -> bool:
+    chain = plan.recipe.augmentation
+    old = replace(chain, transforms=tuple(map(_with_amounts, chain.transforms)))
+    return bool(saved == storage.digest(identity.describe(old))[:12])
 
 
 def upgraded_state(
@@ -37,6 +66,11 @@ def upgraded_state(
     saved, details = state.get("identity"), state["details"]
     if not (isinstance(saved, Mapping) and isinstance(details, Mapping)):
         return state
+    chain = today["identity"]["augment"]
+    if saved.get("augment") != chain and _is_same_chain(saved.get("augment"), plan):
+        saved = {**saved, "augment": chain}
+        details = {**details, "augment": today["details"]["augment"]}
+        state |= {"identity": saved, "details": details}
     data = today["identity"]["data"]
     if saved.get("data") == data:
         return state

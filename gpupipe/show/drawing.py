@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from gpupipe.base.schema import PICTURES
 from gpupipe.device.annotations import ANNOTATIONS
 from gpupipe.device.augmentation import Augmentation
 from gpupipe.errors import printable
 from gpupipe.transforms.base import Transform
-from gpupipe.transforms.output import Lambda, Rescale, scale_and_offset
+from gpupipe.transforms.output import Lambda, Rescale, scale_and_offset, scales_target
 from gpupipe.transforms.scans import Standardize
 
 Arrays = Mapping[str, np.ndarray]
@@ -45,15 +46,21 @@ def draw_preview(
     if count == 0:
         raise ValueError("There are no samples to preview.")
     columns, titles = [originals], ["original"]
+    chain = [step.transform for step in augmentation.outline()]
     for number, batch in enumerate(augmented):
+        if augmentation.is_channels_first():
+            planar = (name for name in PICTURES if name in batch and batch[name].ndim == 4)
+            batch = {**batch, **{name: np.moveaxis(batch[name], 1, -1) for name in planar}}
         schema = augmentation.schema_of(batch)
-        plain = {**batch, "image": _undo_rescaling(batch["image"], augmentation)}
+        plain = {**batch, "image": _undo_rescaling(batch["image"], chain)}
+        if scaled := [each for each in chain if scales_target(each)]:
+            plain["target"] = _undo_rescaling(batch["target"], scaled)
         for view, start in enumerate(range(0, len(plain["image"]), count)):
             rows = slice(start, start + count)
             columns.append(_rows(plain, rows))
             titles.append(f"augmented {number * augmentation.views + view + 1}")
             for name in schema.named("target"):
-                columns.append({"image": _as_pictures(batch[name][rows], schema[name].scale)})
+                columns.append({"image": _as_pictures(plain[name][rows], schema[name].scale)})
                 titles.append("its target")
 
     # All pictures share one scale, so that their sizes can be compared.
@@ -103,21 +110,17 @@ def _scale_for(longest: int) -> float:
     return min(_LONGEST / longest, -(-_SHORTEST // longest))
 
 
-def _undo_rescaling(image: np.ndarray, augmentation: Augmentation) -> np.ndarray:
+def _undo_rescaling(image: np.ndarray, chain: Sequence[Transform]) -> np.ndarray:
     image = np.asarray(image).astype(np.float32)
-    for step in reversed(augmentation.outline()):
-        if isinstance(step.transform, Rescale):
+    for each in reversed(chain):
+        if isinstance(each, Rescale):
             # A later transform may have changed the number of channels.
             scale, offset = (
                 part if part.size == image.shape[-1] else part.mean()
-                for part in scale_and_offset(step.transform)
+                for part in scale_and_offset(each)
             )
             image = (image - offset) / scale
-    return (
-        _stretched(image)
-        if any(_has_own_range(s.transform) for s in augmentation.outline())
-        else image
-    )
+    return _stretched(image) if any(map(_has_own_range, chain)) else image
 
 
 def _as_pictures(targets: np.ndarray, step: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import hashlib
 import mmap
 import os
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,9 @@ class ArraySource(Source):
 
     def labels(self, mode: LabelMode | None) -> Labels | None:
         return self.column.resolve(mode) if self.column else None
+
+    def counted_from(self, first: int) -> Source:
+        return replace(self, column=self.column and self.column.counted_from(first))
 
     def name(self, index: int) -> str:
         return f"images[{index}]"

@@ -106,6 +106,9 @@ class Joined(Source):
         lists = ClassLists.of_pairs(owners, flat, len(counts), len(classes))
         return Labels("multi_hot", classes, lists)
 
+    def counted_from(self, first: int) -> Source:
+        return replace(self, parts=tuple(part.counted_from(first) for part in self.parts))
+
     def reader(self, in_sequence: bool) -> Reader:
         seekers: list[Any] = [part.reader(False) for part in self.parts]
         streams: list[Any] = [part.reader(True) for part in self.parts]
@@ -147,6 +150,11 @@ class Joined(Source):
 
 def joined_source(parts: Sequence[Source]) -> Joined:
     for part in parts:
+        if part.reader(False).unpacking:
+            raise ValueError(
+                f"concat can't join {part.location}, whose records are turned into pixels one by "
+                "one. Give one from_tfrecord a list of all the patterns."
+            )
         if part.payload != parts[0].payload:
             raise ValueError(
                 f"concat needs samples of one kind, but {parts[0].location} has "

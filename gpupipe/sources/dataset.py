@@ -21,6 +21,8 @@ _TUPLE_KEYS = ("image", "label", "weight")
 class DatasetSource(Source):
     samples: tf.data.Dataset
     classes: tuple[str, ...] | None
+    given: tf.data.Dataset  # as the user made it
+    first: int
     has_table = False
 
     def reader(self, in_sequence: bool) -> DatasetStream:
@@ -52,26 +54,38 @@ class DatasetSource(Source):
             classes = tuple(map(str, range(spec.shape[0])))
         return Labels(mode, classes, None)
 
+    def counted_from(self, first: int) -> Source:
+        return dataset_source(self.given, self.classes, first)
+
     def name(self, index: int) -> str:
         return f"element {index} of the dataset"
 
     def fingerprint(self) -> str:
-        return storage.digest(self.location, str(self.size), *(self.classes or ()))
+        shift = [str(self.first)] * bool(self.first)
+        return storage.digest(self.location, str(self.size), *(self.classes or ()), *shift)
 
     def content_stamp(self) -> None:
         return None
 
 
-def dataset_source(dataset: Any, classes: Iterable[Any] | None = None) -> DatasetSource:
+def dataset_source(
+    dataset: Any, classes: Iterable[Any] | None = None, first: int = 0
+) -> DatasetSource:
     """Take dicts with an "image", `(image, label)` pairs (and a weight), or bare images."""
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(
             f"dataset must be a tf.data.Dataset; got {type(dataset).__name__}. "
             "If it holds several splits, pass one of them."
         )
-    names, specs = class_names(classes), _as_dict(dataset.element_spec)
+    names, specs = class_names(classes), as_dict(dataset.element_spec)
     _check_image(specs)
-    _check_label(specs.get("label"), names)
+    _check_label(label := specs.get("label"), names)
+    if (
+        first
+        and label is not None
+        and not (label.dtype.is_integer and label.shape.num_elements() == 1)
+    ):
+        raise ValueError(f"first= is for class numbers, but the labels are {_describe(label)}.")
     # Pictures may differ in size, since `decode` brings them to one.
     kept = [k for k, spec in specs.items() if _is_fixed(spec) or _is_picture(k, spec)]
     if left_out := [key for key in specs if key not in kept]:
@@ -81,10 +95,10 @@ def dataset_source(dataset: Any, classes: Iterable[Any] | None = None) -> Datase
         )
 
     def tidy(*element: Any) -> Sample:
-        entries = _as_dict(element if type(dataset.element_spec) is tuple else element[0])
+        entries = as_dict(element if type(dataset.element_spec) is tuple else element[0])
         sample = {"stored_index" if key == "index" else key: entries[key] for key in kept}
         if "label" in sample:
-            sample["label"] = _stored_label(sample["label"], names)
+            sample["label"] = _stored_label(sample["label"], names, first)
         return sample
 
     samples = dataset.map(tf.autograph.experimental.do_not_convert(tidy))
@@ -99,10 +113,12 @@ def dataset_source(dataset: Any, classes: Iterable[Any] | None = None) -> Datase
         endless=bool(count == tf.data.INFINITE_CARDINALITY),
         samples=samples,
         classes=names,
+        given=dataset,
+        first=first,
     )
 
 
-def _as_dict(element: Any) -> dict[str, Any]:
+def as_dict(element: Any) -> dict[str, Any]:
     """An element, or its spec, as one flat dict. Nested keys are joined with "/"."""
     if type(element) is tuple:
         if len(element) > len(_TUPLE_KEYS):
@@ -195,7 +211,7 @@ def _check_label(spec: Any, classes: tuple[str, ...] | None) -> None:
         raise ValueError(f"classes has {len(classes)} names for labels of {spec.shape[0]} values.")
 
 
-def _stored_label(label: tf.Tensor, classes: tuple[str, ...] | None) -> tf.Tensor:
+def _stored_label(label: tf.Tensor, classes: tuple[str, ...] | None, first: int) -> tf.Tensor:
     """Class numbers as scalars, checked against `classes`. Anything else is kept as it is."""
     if label.dtype.is_floating or label.shape.num_elements() != 1:
         return label
@@ -203,11 +219,12 @@ def _stored_label(label: tf.Tensor, classes: tuple[str, ...] | None) -> tf.Tenso
     if stored.dtype == tf.string:
         matches = tf.equal(stored, classes)
         number, is_known = tf.argmax(tf.cast(matches, tf.int64)), tf.reduce_any(matches)
-    elif classes:
-        number = tf.cast(stored, tf.int64)
-        is_known = (number >= 0) & (number < len(classes))
+    elif classes or first:
+        number = tf.cast(stored, tf.int64) - first
+        is_known = (number >= 0) & (number < len(classes) if classes else True)
     else:
         return tf.cast(stored, tf.int64)
-    check = tf.debugging.Assert(is_known, ["The dataset has a label outside classes=:", stored])
+    where = "outside classes=" if classes else "below first="
+    check = tf.debugging.Assert(is_known, [f"The dataset has a label {where}:", stored])
     with tf.control_dependencies([check]):
         return tf.identity(number)

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,7 @@ class LabelColumn(abc.ABC):
         *,
         default: LabelMode | None = None,
         quantity: bool = False,
+        count: int = 0,
     ) -> LabelColumn:
         """Text, integers or floats, [N] or [N, K], whose meaning is yet to be told.
 
@@ -56,6 +57,7 @@ class LabelColumn(abc.ABC):
             classes: The class order for [N] values; the columns' names for [N, K].
             default: The mode of [N] numbers, where the caller knows it.
             quantity: The column's name suggests a measurement, so even 0 to K - 1 is in doubt.
+            count: How many classes there are, where the data says so but doesn't name them.
         """
         array, names = np.asarray(values), class_names(classes)
         if array.ndim not in (1, 2) or array.dtype.kind not in "biufOSU":
@@ -71,7 +73,7 @@ class LabelColumn(abc.ABC):
             numbers = array if array.dtype.kind in "iuf" else _parse_numbers(array, where)
             return _Columns(numbers, where, names, default)
         if names is None and array.dtype.kind in "iuf":
-            return _Numbers(array, where, default, quantity)
+            return _Numbers(array, where, default, quantity, count=count)
 
         texts = [label_text(value) for value in array.tolist()]
         distinct = set(texts)
@@ -124,6 +126,13 @@ class LabelColumn(abc.ABC):
         """The labels under `mode`. With None, raises unless the data shows what they are."""
         return self._under(mode or self._default_mode())
 
+    def counted_from(self, first: int) -> LabelColumn:
+        """The same labels, of which the stored number `first` is class 0."""
+        raise ValueError(
+            "first= is for labels that are stored as class numbers, but these are names or "
+            "columns, which are numbered from 0 already. Leave it out."
+        )
+
     @abc.abstractmethod
     def digest(self) -> str:
         """Changes with any label or class name."""
@@ -171,9 +180,14 @@ class _Numbers(LabelColumn):
     where: Where
     default: LabelMode | None
     quantity: bool = False
+    first: int = 0
+    count: int = 0  # how many classes the data says that there are, even if some never occur
+
+    def counted_from(self, first: int) -> LabelColumn:
+        return replace(self, first=first, default="int")
 
     def digest(self) -> str:
-        return digest_column(self.values)
+        return digest_column(self.values - self.first if self.first else self.values)
 
     def _default_mode(self) -> LabelMode:
         if self.default:
@@ -188,6 +202,8 @@ class _Numbers(LabelColumn):
             f"The labels ({_place(self.where, 0)}, and on) are {len(distinct)} whole numbers from "
             f"{distinct[0]:g} to {distinct[-1]:g}, which could be classes or measurements. Say "
             'which: .labels("int") for class numbers, or .labels("float") to regress on them.'
+            + ' For classes that count from 1, say .labels("int", first=1).'
+            * bool(distinct[0] == 1)
         )
 
     def _under(self, mode: LabelMode) -> Labels:
@@ -196,9 +212,40 @@ class _Numbers(LabelColumn):
             return Labels(mode, None, floats)
         limit = max(_MOST_CLASSES, len(self.values) + 1)
         fix = 'Use .labels("float") to regress on it, or number the classes from 0.'
-        indices = _class_numbers(self.values, limit, self.where, fix)
-        names = tuple(map(str, range(indices.max(initial=-1) + 1)))
-        return _Classes(indices, names).resolve(mode)
+        indices = _class_numbers(self.values, range(self.first, limit), self.where, fix)
+        stop = max(self.first + indices.max(initial=-1) + 1, self.count)
+        return _Classes(indices, tuple(map(str, range(self.first, stop)))).resolve(mode)
+
+
+@dataclass(frozen=True, eq=False)
+class _NamedNumbers(LabelColumn):
+    """One class number a sample, and the classes' names."""
+
+    values: np.ndarray
+    names: tuple[str, ...]
+    where: Where
+    first: int = 0
+    default: LabelMode = "int"
+
+    def counted_from(self, first: int) -> LabelColumn:
+        return replace(self, first=first)
+
+    def digest(self) -> str:
+        return _Classes(self.values.astype(np.int64) - self.first, self.names).digest()
+
+    def _default_mode(self) -> LabelMode:
+        return self.default
+
+    def _under(self, mode: LabelMode) -> Labels:
+        fix = f"There are {len(self.names)} class names."
+        if self.may_count_from_one() and not self.first:
+            fix += ' If the numbers count from 1, say .labels("int", first=1).'
+        allowed = range(self.first, self.first + len(self.names))
+        indices = _class_numbers(self.values, allowed, self.where, fix)
+        return _Classes(indices, self.names).resolve(mode)
+
+    def may_count_from_one(self) -> bool:
+        return bool(((self.values >= 1) & (self.values <= len(self.names))).all())
 
 
 @dataclass(frozen=True, eq=False)
@@ -266,6 +313,16 @@ class _Lists(LabelColumn):
     where: Where
     names: tuple[str, ...]
 
+    def counted_from(self, first: int) -> LabelColumn:
+        lists = self.lists
+        if self.names != tuple(map(str, range(lists.width))):
+            return super().counted_from(first)
+        owners = np.repeat(np.arange(len(lists)), np.diff(lists.offsets))
+        where = lambda i: _place(self.where, int(owners[i]))  # noqa: E731
+        numbers = _class_numbers(lists.numbers, range(first, lists.width), where, "Correct first=.")
+        shifted = ClassLists(lists.offsets, numbers, lists.width - first)
+        return _Lists(shifted, self.where, self.names[first:])
+
     def digest(self) -> str:
         # The same as `digest_column` of the flags, which is what saved states hold.
         flags = storage.digest(f"|u1{len(self.lists), self.lists.width}", self.lists.flag_bytes())
@@ -287,6 +344,59 @@ class _Lists(LabelColumn):
                 f'{counts[row]}. Use .labels("multi_hot").'
             )
         return Labels(mode, self.names, self.lists.numbers)
+
+
+@dataclass(frozen=True, eq=False)
+class _ListsOrHeads(LabelColumn):
+    """Equally many class numbers for each record: a set of classes, or one for each head."""
+
+    sets: LabelColumn
+    values: np.ndarray
+    where: Where
+    is_named: bool
+
+    def counted_from(self, first: int) -> LabelColumn:
+        return self.sets.counted_from(first)
+
+    def digest(self) -> str:
+        return self.sets.digest()
+
+    def _default_mode(self) -> LabelMode:
+        if not np.diff(np.sort(self.values)).all():  # a set has no class twice
+            return "float"
+        if self.is_named or (np.diff(self.values) > 0).all():
+            return "multi_hot"
+        raise ValueError(self._question())
+
+    def _under(self, mode: LabelMode) -> Labels:
+        if mode not in ("float", "multi_hot"):
+            raise ValueError(self._question())
+        if mode == "float":
+            return Labels(mode, None, self.values.astype(np.float32))
+        return self.sets.resolve(mode)
+
+    def _question(self) -> str:
+        return (
+            f"The labels ({_place(self.where, 0)}, and on) are lists such as "
+            f'{self.values[0].tolist()!s:.60}. Say what they are: .labels("multi_hot") for a set '
+            'of classes, or .labels("float") to get them as they are, one for each head.'
+        )
+
+
+def classes_or_heads(values: np.ndarray, where: Where, classes: Any) -> LabelColumn:
+    """Of integers `[N, K]` that are not all flags."""
+    if values.min() < 0 or values.max() >= _MOST_CLASSES:
+        return LabelColumn.of_values(values, where, classes)
+    sets = LabelColumn.of_lists(values.tolist(), where, classes)
+    return _ListsOrHeads(sets, values, where, classes is not None)
+
+
+def as_one_hot(column: LabelColumn, width: int) -> LabelColumn:
+    """Class numbers that were given as one-hot rows, and so come out as such by default."""
+    assert isinstance(column, _Numbers | _NamedNumbers)
+    if isinstance(column, _NamedNumbers) and len(column.names) != width:
+        raise ValueError(f"classes has {len(column.names)} names for {width} label columns.")
+    return replace(column, default="one_hot")
 
 
 def class_names(classes: Iterable[Any] | None) -> tuple[str, ...] | None:
@@ -366,15 +476,20 @@ def _finite(values: np.ndarray, where: Where) -> np.ndarray:
     return floats
 
 
-def _class_numbers(values: np.ndarray, count: int, where: Where, fix: str) -> np.ndarray:
-    bad = (values < 0) | (values >= count) | (values != np.floor(values))
-    _refuse(bad, values, where, f"is not a class number from 0 to {count - 1}. {fix}")
-    return values.astype(np.int64, copy=False)
+def _class_numbers(values: np.ndarray, allowed: range, where: Where, fix: str) -> np.ndarray:
+    """Counted from the first that is allowed."""
+    first, last = allowed.start, allowed.stop - 1
+    bad = (values < first) | (values > last) | (values != np.floor(values))
+    _refuse(bad, values, where, f"is not a class number from {first} to {last}. {fix}")
+    numbers = values.astype(np.int64, copy=False)
+    return numbers - first if first else numbers
 
 
 def _named_numbers(values: np.ndarray, names: tuple[str, ...], where: Where) -> LabelColumn:
-    fix = f"There are {len(names)} class names."
-    return _Classes(_class_numbers(values, len(names), where, fix), names)
+    column = _NamedNumbers(values, names, where)
+    if not column.may_count_from_one():  # so no later call is likely to make them right
+        column.resolve("int")
+    return column
 
 
 def _positions(texts: list[str], names: tuple[str, ...], where: Where) -> np.ndarray:

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from gpupipe.base import bridge, lanes
 from gpupipe.base.buffers import Allocate, Buffers
+from gpupipe.base.tracing import traced
 from gpupipe.errors import DataError
 
 Sample = dict[str, tf.Tensor]
@@ -23,6 +24,47 @@ Fetch = Callable[[str], Any]  # from an entry's name, such as "image", to its by
 PROBLEM = "_problem"  # a sample's entry: why it is unusable, or empty
 # Shard files read at a time. It shapes the order, so it is fixed and not tuned.
 CYCLE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Unpacking:
+    """Makes a sample's payload of the strings that were read for it, one sample at a time."""
+
+    stored: tuple[str, ...]  # their names
+    usual_bytes: int
+    payload: Mapping[str, tf.TensorSpec]
+    make: Callable[[Sample], Sample]  # from them and the index, to the payload and its PROBLEM
+    what: str  # for `explain()`
+
+    def __call__(self, sample: Sample, catches_errors: bool = False) -> Sample:
+        def blank(problem: str) -> Sample:
+            specs = self.payload.items()
+            zeros = {k: tf.zeros([n or 1 for n in s.shape], s.dtype) for k, s in specs}
+            return zeros | {PROBLEM: tf.constant(problem)}
+
+        def made() -> Sample:
+            given = {name: sample[name] for name in (*self.stored, "index")}
+            if catches_errors:
+                return bridge.attempt(self.make, given, blank(f"it fails on the way {self.what}"))
+            return self.make(given)
+
+        result = tf.cond(tf.equal(sample["image"], b""), lambda: blank("it can't be read"), made)
+        for name, spec in self.payload.items():
+            result[name].set_shape(spec.shape)
+        return bridge.without(sample, *self.stored) | result
+
+    def fetching(self, index: int, fetch: Fetch) -> Fetch:
+        @functools.cache
+        def sample() -> Sample:
+            with tf.device(lanes.HOST):
+                stored = {name: tf.constant(fetch(name)) for name in self.stored}
+                return self._eagerly(stored | {"index": tf.constant(index, tf.int64)})
+
+        return lambda entry: lanes.eagerly(lambda: sample()[entry].numpy())
+
+    @functools.cached_property
+    def _eagerly(self) -> Callable[[Sample], Sample]:
+        return traced(lambda sample: self(sample, catches_errors=True))
 
 
 class Reader(abc.ABC):
@@ -34,10 +76,15 @@ class Reader(abc.ABC):
     shard_sizes: tuple[int, ...] = ()
     # What `build()` should say about the cost of reading this way.
     warning: str | None = None
+    # What is left to do, where it gives strings in place of the payloads. `each` does that itself.
+    unpacking: Unpacking | None = None
 
     @abc.abstractmethod
     def each(self, rows: np.ndarray | None) -> Iterator[tuple[int, Fetch]]:
         """These samples' indices in order, each with a function that any thread may call."""
+
+    def _fetching(self, index: int, fetch: Fetch) -> Fetch:
+        return fetch if self.unpacking is None else self.unpacking.fetching(index, fetch)
 
     def spread(self, rows: np.ndarray, count: int) -> np.ndarray:
         """A few of `rows`, far apart. From a stream they come from near its start."""
@@ -82,6 +129,7 @@ class RowReader(Reader):
     defects: Mapping[int, str] = field(default_factory=dict)  # an array can't be left empty
     # `take`, where it can write straight into the memory that it is given.
     take_into: Callable[[np.ndarray, Allocate], Mapping[str, np.ndarray]] | None = None
+    unpacking: Unpacking | None = None
     seeks = True
 
     @property
@@ -110,7 +158,8 @@ class RowReader(Reader):
         assert rows is not None
         for row in rows.tolist():
             take = functools.cache(functools.partial(self.take, np.array([row])))
-            yield row, functools.partial(lambda take, entry: take()[entry][0], take)
+            fetch = functools.partial(lambda take, entry: take()[entry][0], take)
+            yield row, self._fetching(row, fetch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +169,7 @@ class ShardStream(Reader):
     open: Callable[[tf.Tensor], tf.data.Dataset]  # from a shard's number to its payloads
     shard_sizes: tuple[int, ...] = field()
     needs_python: str | None
+    unpacking: Unpacking | None = None
     seeks = False
 
     def each(self, rows: np.ndarray | None) -> Iterator[tuple[int, Fetch]]:
@@ -129,7 +179,7 @@ class ShardStream(Reader):
             payloads = self.open(tf.constant(number, tf.int64)).as_numpy_iterator()
             for row, payload in enumerate(payloads, starts[number]):
                 if row in wanted:
-                    yield int(row), payload.get
+                    yield int(row), self._fetching(int(row), payload.get)
 
 
 @dataclass(frozen=True, eq=False)

@@ -145,6 +145,10 @@ class Source(abc.ABC):
         """The labels, or None if there are none. With no `mode`, raises where it is ambiguous."""
 
     @abc.abstractmethod
+    def counted_from(self, first: int) -> Source:
+        """The same source, in which the stored label `first` is class 0."""
+
+    @abc.abstractmethod
     def name(self, index: int) -> str:
         """How an error names a sample: its file, with the record, member or row."""
 

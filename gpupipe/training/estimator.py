@@ -10,8 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from gpupipe.base.lanes import plain_shapes
+from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.augmenter import CheckedAugmenter
 from gpupipe.device.contract import check_examples
+from gpupipe.device.float_scale import expecting_unit_range, is_third_scale
 from gpupipe.host.built import Built
 from gpupipe.loader import Loader
 from gpupipe.pipeline import Pipeline, recipe_of
@@ -90,9 +92,26 @@ def _augment_foreign(recipe: Recipe, batch: Batch, mode: str) -> Batch:
         replica = tf.distribute.get_replica_context()
         seed = tf.compat.v1.train.get_global_step() * replica.num_replicas_in_sync
         seed += tf.cast(replica.replica_id_in_sync_group, tf.int64)
+    batch = _with_checked_scale(augmentation, batch)
     # An exported model may be served by a runtime that has no XLA.
     engine = recipe.options.get("engine", "auto") if mode == TRAIN else "graph"
     return CheckedAugmenter(augmentation, engine, recipe.options.get("device"))(batch, seed)
+
+
+@tf.autograph.experimental.do_not_convert
+def _with_checked_scale(augmentation: Augmentation, batch: Batch) -> Batch:
+    """An `input_fn` from before the port has usually normalised its images itself."""
+    first, image = expecting_unit_range(augmentation.outline()), batch.get("image")
+    if first is None or image is None or not image.dtype.is_floating:
+        return batch
+    why = (
+        f"wrap_model_fn runs {describe(first)} on these images, but they are neither from 0 to 1 "
+        "nor from 0 to 255. If their input_fn normalises them, leave that out there, or feed the "
+        "Estimator with gp.input_fn."
+    )
+    check = tf.debugging.Assert(~is_third_scale(first, tf.cast(image, tf.float32)), [why])
+    with tf.control_dependencies([check]):
+        return batch | {"image": tf.identity(image)}
 
 
 @tf.autograph.experimental.do_not_convert

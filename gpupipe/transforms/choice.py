@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import tensorflow as tf
 
-from gpupipe.base.arguments import numbers_of
+from gpupipe.base.arguments import numbers_of, one_of
 from gpupipe.base.draws import Draws
 from gpupipe.transforms.base import Step, Transform, check_transforms, is_fixed, steps_of, unfold
+
+_MOST_SHUFFLED = 6  # n transforms take about n² steps
 
 
 class _Composite(Transform):
@@ -26,18 +30,62 @@ class _Composite(Transform):
 
 @dataclass(frozen=True, init=False)
 class Group(_Composite):
-    """Apply all of `transforms` in order with probability `p`, and otherwise none of them."""
+    """Apply all of `transforms`, or none of them.
+
+    Args:
+        *transforms: What to do, in order.
+        p: The chance that a sample gets them.
+        shuffle: Give each sample its own order, of up to 6 colour transforms.
+
+    Example:
+        jitter = gp.Group(gp.Brightness(0.4), gp.Contrast(0.4), gp.Hue(0.1), p=0.8, shuffle=True)
+    """
 
     transforms: tuple[Transform, ...]
     p: float
+    shuffle: bool = False
+
+    def __init__(self, *transforms: Transform, p: float = 1.0, shuffle: bool = False) -> None:
+        super().__init__(*transforms, p=p)
+        object.__setattr__(self, "shuffle", one_of("Group's shuffle", shuffle, (False, True)))
+        if shuffle and len(transforms) > _MOST_SHUFFLED:
+            raise ValueError(
+                f"A Group shuffles at most {_MOST_SHUFFLED} transforms, but got {len(transforms)}. "
+                "Put some of them in a Group of their own."
+            )
 
     @property
     def _is_fixed(self) -> bool:
-        return self.p == 1 and all(map(is_fixed, self.transforms))
+        return self.p == 1 and not self.shuffle and all(map(is_fixed, self.transforms))
 
     def _steps(self, draws: Draws) -> list[Step]:
         chosen = self._chosen(draws)
-        return [step.only_for(chosen) for step in unfold(self.transforms, draws)]
+        steps = self._shuffled(draws) if self.shuffle else unfold(self.transforms, draws)
+        return [step.only_for(chosen) for step in steps]
+
+    def _shuffled(self, draws: Draws) -> list[Step]:
+        """The batch goes through the list several times. A sample takes each transform once."""
+        rounds = np.array([*map(_rounds, itertools.permutations(range(len(self.transforms))))])
+        own = tf.unstack(tf.gather(np.float32(rounds), draws.integers(len(rounds))), axis=1)
+        steps = [
+            step.only_for(tf.equal(own[n], float(turn)))
+            for turn in range(len(self.transforms))
+            for n, each in enumerate(self.transforms)
+            if turn in rounds[:, n]
+            for step in steps_of(each, draws, n)
+        ]
+        if any(step.moves or step.mixes for step in steps):
+            raise ValueError(
+                "Group(shuffle=True) takes only colour transforms. Put geometry and policies "
+                "before it, and mixing after it."
+            )
+        return steps
+
+
+def _rounds(order: Sequence[int]) -> list[int]:
+    """For each transform, in which pass through the list this order reaches it."""
+    steps_back = np.cumsum([0, *(np.diff(order) < 0)])
+    return steps_back[np.argsort(order)].tolist()
 
 
 @dataclass(frozen=True, init=False)

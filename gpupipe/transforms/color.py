@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import tensorflow as tf
 
-from gpupipe.base.arguments import Range, span
+from gpupipe.base.arguments import Range, one_of, span
 from gpupipe.base.draws import Draws
 from gpupipe.transforms.base import ColorTransform, PlainColorTransform, per_sample
+from gpupipe.transforms.factors import ByFactor
 
 LUMA = (0.299, 0.587, 0.114)
 
@@ -23,9 +25,13 @@ def luma(image: tf.Tensor) -> tf.Tensor:
     return red * LUMA[0] + green * LUMA[1] + blue * LUMA[2]
 
 
-def mean_grey(image: tf.Tensor) -> tf.Tensor:
+def channel_means(image: tf.Tensor) -> tf.Tensor:
     rows = tf.reduce_mean(image, axis=1, keepdims=True)  # one axis at a time keeps precision
-    return luma(tf.reduce_mean(rows, axis=2, keepdims=True))
+    return tf.reduce_mean(rows, axis=2, keepdims=True)
+
+
+def mean_grey(image: tf.Tensor) -> tf.Tensor:
+    return luma(channel_means(image))
 
 
 def clip(image: tf.Tensor) -> tf.Tensor:
@@ -48,57 +54,101 @@ def is_grey(name: str, image: tf.Tensor) -> bool:
 
 
 @dataclass(frozen=True)
-class Enhance(ColorTransform, abc.ABC):
-    """A change by a factor of 1 + a draw from `amount`."""
+class Enhance(ByFactor, ColorTransform, abc.ABC):
+    """A change by a factor that is drawn for each sample."""
 
-    amount: Range
+    amount: Range | None = None
     p: float = 1.0
+    factor: tuple[float, float] | None = field(default=None, kw_only=True)
     _needs_unit_range = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._tidy("amount", span, -1)
-
     def _factor(self, draws: Draws) -> tf.Tensor:
-        low, high = span("amount", self.amount)
+        low, high = self._amounts
         return per_sample(draws.uniform(1 + low, 1 + high))
 
 
 @dataclass(frozen=True)
 class Brightness(Enhance):
-    """Multiply by 1 + a draw from `amount`, and clip to 0 to 1.
+    """Multiply by a factor, or add a shift, and clip to 0 to 1.
 
-    `amount` is `x` for -x to x, or `(low, high)`, from -1 (black) up.
+    Args:
+        amount: The factor is 1 + a draw from it: `x` for -x to x, or `(low, high)` from -1 up.
+        p: The chance that a sample is changed.
+        factor: In place of `amount`, the factors themselves, as `(low, high)`.
+        shift: In place of either, what to add, as `tf.image.random_brightness` does: `x` for -x
+            to x, or `(low, high)`, where white is 1.
+
+    Example:
+        augmenter = gp.Augmenter(gp.Brightness(factor=(0.8, 1.2)), gp.Brightness(shift=32 / 255))
     """
 
+    shift: Range | None = field(default=None, kw_only=True)
+    _ways = ("amount", "factor", "shift")
     _pointwise = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shift is not None:
+            self._tidy("shift", lambda it, v: span(f"{it}, where white is 1,", v, -1, 1))
+
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
-        return clip(image * self._factor(draws))
+        if self.shift is None:
+            return clip(image * self._factor(draws))
+        return clip(image + per_sample(draws.uniform(*span("shift", self.shift))))
 
 
 @dataclass(frozen=True)
-class Contrast(Enhance):
-    """Scale the distance from the image's mean grey by 1 + a draw from `amount`, and clip.
+class _WithTwoFormulas(Enhance, abc.ABC):
+    like: Literal["tensorflow"] | None = field(default=None, kw_only=True)
 
-    `amount` is `x` for -x to x, or `(low, high)`, from -1 (flat grey) up.
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of(f"{self._name}'s like", self.like, (None, "tensorflow"))
+
+
+@dataclass(frozen=True)
+class Contrast(_WithTwoFormulas):
+    """Scale the distance from the image's mean grey by a factor, and clip.
+
+    Args:
+        amount: The factor is 1 + a draw from it: `x` for -x to x, or `(low, high)` from -1 up.
+        p: The chance that a sample is changed.
+        factor: In place of `amount`, the factors themselves, as `(low, high)`.
+        like: `"tensorflow"` takes each channel's own mean, as `tf.image.adjust_contrast` does.
+
+    Example:
+        augmenter = gp.Augmenter(gp.Contrast(factor=(0.2, 1.8), like="tensorflow"))
     """
 
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
-        return blend(mean_grey(image), image, self._factor(draws))
+        mean = channel_means(image) if self.like else mean_grey(image)
+        return blend(mean, image, self._factor(draws))
 
 
 @dataclass(frozen=True)
-class Saturation(Enhance):
-    """Scale each pixel's distance from its own grey by 1 + a draw from `amount`, and clip.
+class Saturation(_WithTwoFormulas):
+    """Scale each pixel's distance from its own grey by a factor, and clip. Grey images stay.
 
-    `amount` is `x` for -x to x, or `(low, high)`, from -1 (grey) up. Grey images don't change.
+    Args:
+        amount: The factor is 1 + a draw from it: `x` for -x to x, or `(low, high)` from -1 up.
+        p: The chance that a sample is changed.
+        factor: In place of `amount`, the factors themselves, as `(low, high)`.
+        like: `"tensorflow"` scales the S of HSV, as `tf.image.adjust_saturation` does.
+
+    Example:
+        augmenter = gp.Augmenter(gp.Saturation(factor=(0.5, 1.5), like="tensorflow"))
     """
 
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
         if is_grey("Saturation", image):
             return image
-        return blend(luma(image), image, self._factor(draws))
+        if not self.like:
+            return blend(luma(image), image, self._factor(draws))
+        # HSV keeps the brightest channel, and its S ends where the darkest one reaches 0.
+        red, green, blue = tf.split(image, 3, axis=-1)
+        top = tf.maximum(tf.maximum(red, green), blue)
+        chroma = tf.maximum(top - tf.minimum(tf.minimum(red, green), blue), 1e-12)
+        return blend(top, image, tf.minimum(self._factor(draws), top / chroma))
 
 
 @dataclass(frozen=True)

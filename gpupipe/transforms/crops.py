@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import abc
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import tensorflow as tf
 
-from gpupipe.base.arguments import Size, SizeLike, pair, size_of, whole_number
+from gpupipe.base.arguments import Size, SizeLike, one_of, pair, size_of, whole_number
 from gpupipe.base.draws import Draws
 from gpupipe.transforms.base import GeometricTransform, Rows, Step
 
@@ -113,17 +114,24 @@ class RandomResizedCrop(_Reframe):
         scale: The window's share of the image's area, as `(low, high)` within 0 to 1.
         ratio: The window's width over its height, as `(low, high)`, drawn on a log scale.
         p: With probability `1 - p` the window is the whole image.
+        like: `"tensorflow"` draws as `tf.image.sample_distorted_bounding_box` does: the window's
+            side evenly and not its area, so small windows come more often.
+
+    Example:
+        photos = gp.from_folder("photos").decode(224, fit=gp.RandomResizedCrop(scale=(0.25, 1)))
     """
 
     size: SizeLike | None = None
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     p: float = 1.0
+    like: Literal["tensorflow"] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._tidy("scale", pair, 1e-6, 1)
         self._tidy("ratio", pair, 1e-3, 1e3)
+        one_of("RandomResizedCrop's like", self.like, (None, "tensorflow"))
 
     def matrix(self, draws: Draws, height: int, width: int) -> Rows:
         frame = tf.constant([height, width], tf.float32)
@@ -146,10 +154,13 @@ class RandomResizedCrop(_Reframe):
 
 
 def _tries_and_place(crop: RandomResizedCrop, draws: Draws) -> tuple[tf.Tensor, tf.Tensor]:
-    area = draws.uniform(*crop.scale, shape=[_TRIES, 1])
-    narrowest, widest = map(math.log, crop.ratio)
-    log_ratio = draws.uniform(narrowest, widest, shape=[_TRIES, 1])
-    return tf.sqrt(area) * tf.exp(log_ratio * [-0.5, 0.5]), draws.uniform(shape=[1, 2])
+    if crop.like:
+        side = draws.uniform(math.sqrt(crop.scale[0]), math.sqrt(crop.scale[1]), [_TRIES, 1])
+        log_ratio = tf.math.log(draws.uniform(*crop.ratio, shape=[_TRIES, 1]))
+    else:
+        side = tf.sqrt(draws.uniform(*crop.scale, shape=[_TRIES, 1]))
+        log_ratio = draws.uniform(math.log(crop.ratio[0]), math.log(crop.ratio[1]), [_TRIES, 1])
+    return side * tf.exp(log_ratio * [-0.5, 0.5]), draws.uniform(shape=[1, 2])
 
 
 def draw_tries(crop: RandomResizedCrop, draws: Draws) -> tf.Tensor:

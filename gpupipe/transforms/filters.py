@@ -40,9 +40,15 @@ def in_rectangle(image: tf.Tensor, corner: tf.Tensor, extent: tf.Tensor) -> tf.T
 
 @dataclass(frozen=True)
 class Sharpness(Enhance):
-    """Scale the distance from a 3 × 3 smoothing by 1 + a draw from `amount`, and clip.
+    """Scale the distance from a 3 × 3 smoothing by a factor, and clip.
 
-    `amount` is `x` for -x to x, or `(low, high)`, from -1 (smoothed) up.
+    Args:
+        amount: The factor is 1 + a draw from it: `x` for -x to x, or `(low, high)` from -1 up.
+        p: The chance that a sample is changed.
+        factor: In place of `amount`, the factors themselves, as `(low, high)`.
+
+    Example:
+        augmenter = gp.Augmenter(gp.Sharpness(factor=(0.5, 2)))
     """
 
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +11,7 @@ import tensorflow as tf
 from gpupipe.base.arguments import Range, Size, span
 from gpupipe.base.draws import Draws
 from gpupipe.transforms.base import GeometricTransform, Rows
+from gpupipe.transforms.factors import ByFactor
 
 
 def about_centre(linear: Rows, height: int, width: int) -> Rows:
@@ -95,21 +96,25 @@ class Rotate90(GeometricTransform):
 
 
 @dataclass(frozen=True)
-class Zoom(GeometricTransform):
-    """Magnify by 1 + a draw from `amount`: `Zoom(0.2)` is 0.8 to 1.2 times the size.
+class Zoom(ByFactor, GeometricTransform):
+    """Magnify by a factor: `Zoom(0.2)` is 0.8 to 1.2 times the size.
 
-    `amount` is `x` for -x to x, or `(low, high)`, above -1.
+    Args:
+        amount: The factor is 1 + a draw from it: `x` for -x to x, or `(low, high)` above -1.
+        p: The chance that a sample is changed.
+        factor: In place of `amount`, the factors themselves, as `(low, high)`.
+
+    Example:
+        augmenter = gp.Augmenter(gp.Zoom(factor=(0.8, 1.25)))
     """
 
-    amount: Range
+    amount: Range | None = None
     p: float = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._tidy("amount", span, -0.99)
+    factor: tuple[float, float] | None = field(default=None, kw_only=True)
+    _least_factor = 0.01
 
     def matrix(self, draws: Draws, height: int, width: int) -> Rows:
-        factor = 1 + draw(draws, self.amount)
+        factor = 1 + draw(draws, self._amounts)
         return [[factor, 0, (1 - factor) * (width / 2)], [0, factor, (1 - factor) * (height / 2)]]
 
 

@@ -125,6 +125,9 @@ class _Mix(BatchTransform, abc.ABC):
             own, others = (_soft_labels(self._name, it, classes) for it in (batch, unmixed))
             blended = _towards(own, tf.gather(others, partner), share)
             mixed["label"] = tf.where(share[:, None] > 0, blended, own)
+        if "weight" in batch and batch["weight"].dtype.is_floating:
+            own, others = batch["weight"], tf.gather(unmixed["weight"], partner)
+            mixed["weight"] = _towards(own, others, tf.cast(share, own.dtype))
         return mixed
 
     def _check_targets(self, batch: Batch) -> None:

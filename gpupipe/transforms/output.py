@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import tensorflow as tf
 from gpupipe.base import lanes
 from gpupipe.base.arguments import number, numbers_of, one_of
 from gpupipe.base.draws import Draws
-from gpupipe.transforms.base import ColorTransform, PlainColorTransform, per_channel
+from gpupipe.transforms.base import ColorTransform, PlainColorTransform, Transform, per_channel
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -22,8 +22,12 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 class Rescale(ColorTransform, abc.ABC):
     """A fixed `image * scale + offset`, after which pixels are no longer from 0 to 1."""
 
+    target: bool
     _is_fixed = True
     _pointwise = True
+
+    def __post_init__(self) -> None:
+        one_of(f"{self._name}'s target", self.target, (False, True))
 
     @abc.abstractmethod
     def _scale_and_offset(self) -> tuple[np.ndarray, np.ndarray]:
@@ -45,13 +49,22 @@ def scale_and_offset(rescale: Rescale) -> tuple[np.ndarray, np.ndarray]:
 class Normalize(Rescale):
     """Subtract `mean` and divide by `std`, by default ImageNet's.
 
-    Each is one number or one for each channel, for pixels from 0 to 1.
+    Args:
+        mean: One number or one for each channel, for pixels from 0 to 1. For numbers on a scale of
+            0 to 255, put `ToRange(0, 255)` first.
+        std: The same.
+        target: Scale a pair's `target` as well.
+
+    Example:
+        augmenter = gp.Augmenter(gp.ToRange(0, 255), gp.Normalize((123.68, 116.78, 103.94), 1))
     """
 
     mean: float | Sequence[float] = IMAGENET_MEAN
     std: float | Sequence[float] = IMAGENET_STD
+    target: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._tidy("mean", numbers_of)
         self._tidy("std", numbers_of)
         if np.min(self.std) <= 0:
@@ -68,12 +81,23 @@ class Normalize(Rescale):
 
 @dataclass(frozen=True)
 class ToRange(Rescale):
-    """Map 0 to `low` and 1 to `high`. Keras's EfficientNet wants `ToRange(0, 255)`."""
+    """Map 0 to `low` and 1 to `high`. Keras's EfficientNet wants `ToRange(0, 255)`.
+
+    Args:
+        low: What black becomes.
+        high: What white becomes.
+        target: Scale a pair's `target` as well.
+
+    Example:
+        augmenter = gp.Augmenter(gp.ToRange(-1, 1, target=True))
+    """
 
     low: float
     high: float
+    target: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._tidy("low", number)
         self._tidy("high", number)
         if self.low >= self.high:
@@ -108,6 +132,23 @@ class Cast(ColorTransform):
         if dtype.is_integer:
             image = tf.minimum(tf.maximum(image + 0.5, 0.0), float(dtype.max))
         return tf.cast(image, dtype)
+
+
+@dataclass(frozen=True)
+class ChannelsFirst(Transform):
+    """Give `[batch, channels, height, width]`, as the last transform.
+
+    A `target` or a `mask` that has channels gets the same layout.
+
+    Example:
+        augmenter = gp.Augmenter(gp.Normalize(), gp.ChannelsFirst())
+    """
+
+    _is_fixed = True
+
+
+def scales_target(transform: Transform) -> bool:
+    return isinstance(transform, Rescale) and transform.target
 
 
 @dataclass(frozen=True)

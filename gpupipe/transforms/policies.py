@@ -1,17 +1,19 @@
-"""RandAugment and TrivialAugment: the same 14 ops, chosen for each sample."""
+"""RandAugment, TrivialAugment and AutoAugment: the same 14 ops, chosen for each sample."""
 
 from __future__ import annotations
 
 import abc
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
+import numpy as np
 import tensorflow as tf
 
-from gpupipe.base.arguments import number, whole_number
+from gpupipe.base.arguments import number, one_of, whole_number
 from gpupipe.base.draws import Draws
-from gpupipe.transforms import color, filters, tone
+from gpupipe.transforms import color, filters, subpolicies, tone
 from gpupipe.transforms.base import (
     ColorTransform,
     GeometricTransform,
@@ -43,6 +45,9 @@ class _Reach:
     shift_pixels: float = 0.0
 
 
+_USUAL_REACH = _Reach(shear=0.3, degrees=30, enhance=0.9, bits=4, shift_share=150 / 331)
+
+
 @dataclass(frozen=True, eq=False)
 class _Choice:
     """An op for each sample, and how strong it is."""
@@ -51,6 +56,7 @@ class _Choice:
     reach: _Reach
     op: tf.Tensor  # int64 places in OPS
     strength: tf.Tensor  # float64 from -1 to 1
+    possible: Collection[str] = OPS  # the others needn't be computed
 
     def takes(self, op: str) -> tf.Tensor:
         return tf.equal(self.op, OPS.index(op))
@@ -99,21 +105,22 @@ class _Color(ColorTransform):
         def amount(op: str) -> tf.Tensor:
             return for_pixels(tf.cast(choice.amount(op, reach.enhance), tf.float32))
 
-        result = image * (1 + amount("Brightness"))
-        result += (image - color.mean_grey(image)) * amount("Contrast")
-        result += (image - filters.smooth(image)) * amount("Sharpness")
+        result = image * (1 + amount("Brightness")) if "Brightness" in choice.possible else image
+        starts = {"Contrast": color.mean_grey, "Sharpness": filters.smooth}
         if not color.is_grey(choice.policy, image):
-            result += (image - color.luma(image)) * amount("Saturation")
+            starts["Saturation"] = color.luma
+        for op in (op for op in starts if op in choice.possible):
+            result += (image - starts[op](image)) * amount(op)
         level = tf.abs(choice.strength)
         bits = 8 - tf.cast(tf.round(level * reach.bits), tf.int64)
         curves = {
-            "Posterize": tone.posterize(image, per_sample(bits)),
-            "Solarize": tone.solarize(image, for_pixels(tf.cast(1 - level, tf.float32))),
-            "AutoContrast": tone.auto_contrast(image),
-            "Equalize": tone.equalize(image),
+            "Posterize": lambda: tone.posterize(image, per_sample(bits)),
+            "Solarize": lambda: tone.solarize(image, for_pixels(tf.cast(1 - level, tf.float32))),
+            "AutoContrast": lambda: tone.auto_contrast(image),
+            "Equalize": lambda: tone.equalize(image),
         }
-        for op, changed in curves.items():
-            result = tf.where(for_pixels(choice.takes(op)), changed, result)
+        for op in (op for op in curves if op in choice.possible):
+            result = tf.where(for_pixels(choice.takes(op)), curves[op](), result)
         return color.clip(result)
 
 
@@ -151,7 +158,7 @@ class RandAugment(_Policy):
     num_ops: int = 2
     magnitude: float = 9
     p: float = 1.0
-    _reach = _Reach(shear=0.3, degrees=30, enhance=0.9, bits=4, shift_share=150 / 331)
+    _reach = _USUAL_REACH
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -174,3 +181,49 @@ class TrivialAugment(_Policy):
 
     def _magnitudes(self, draws: Draws) -> list[float | tf.Tensor]:
         return [tf.cast(draws.integers(_TOP_MAGNITUDE + 1), tf.float64)]
+
+
+@dataclass(frozen=True)
+class AutoAugment(Transform):
+    """Give each sample one of 25 learned pairs of ops, in the pair's own order.
+
+    These are the policies of Cubuk et al. (2019), with torchvision's magnitudes.
+
+    Args:
+        policy: The data that it was learned on: `"imagenet"`, `"cifar10"` or `"svhn"`.
+        p: The chance that a sample gets a pair. Each op of it has a chance of its own too.
+
+    Example:
+        augmenter = gp.Augmenter(gp.FlipLeftRight(), gp.AutoAugment("cifar10"), fill_value=0.5)
+    """
+
+    policy: Literal["imagenet", "cifar10", "svhn"] = "imagenet"
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("AutoAugment's policy", self.policy, list(subpolicies.POLICIES))
+
+    def _steps(self, draws: Draws) -> list[Step]:
+        pairs = subpolicies.POLICIES[self.policy]
+        pick, chosen = draws.integers(len(pairs)), self._chosen(draws)
+        first, second = (self._choice(ops, pick, chosen, draws) for ops in zip(*pairs, strict=True))
+        # A sample takes each op in only one of its two forms, so this keeps every pair's order.
+        parts = _Color(first), _Geometry(first), _Geometry(second), _Color(second)
+        return [Step(part, draws, None) for part in parts]
+
+    def _choice(
+        self,
+        ops: tuple[subpolicies.Op, ...],
+        pick: tf.Tensor,
+        chosen: tf.Tensor | None,
+        draws: Draws,
+    ) -> _Choice:
+        table = np.array([(OPS.index(op.name), op.chance, op.magnitude) for op in ops])
+        place, chance, magnitude = tf.unstack(tf.gather(table, pick), axis=1)
+        applies = tf.cast(draws.uniform(), tf.float64) < chance
+        applies = applies if chosen is None else applies & chosen
+        op = tf.cast(place, tf.int64) * tf.cast(applies, tf.int64)  # Identity is op 0
+        sign = tf.cast(2 * draws.integers(2) - 1, tf.float64)
+        strength = sign * magnitude / subpolicies.TOP_MAGNITUDE
+        return _Choice(self._name, _USUAL_REACH, op, strength, {op.name for op in ops})

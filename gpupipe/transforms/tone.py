@@ -69,16 +69,19 @@ def _flattening_curve(counts: tf.Tensor) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class Gamma(Enhance):
-    """Raise to the power of 1 + a draw from `amount`. Powers above 1 darken.
+    """Raise each value to a power. Powers above 1 darken.
 
-    `amount` is `x` for -x to x, or `(low, high)`, above -1.
+    Args:
+        amount: The power is 1 + a draw from it: `x` for -x to x, or `(low, high)` above -1.
+        p: The chance that a sample is changed.
+        factor: In place of `amount`, the powers themselves, as `(low, high)`.
+
+    Example:
+        augmenter = gp.Augmenter(gp.Gamma(factor=(0.7, 1.5)))
     """
 
+    _least_factor = 0.01
     _pointwise = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._tidy("amount", span, -0.99)
 
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
         return tf.exp(tf.math.log(clip(image)) * self._factor(draws))

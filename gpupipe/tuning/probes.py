@@ -32,7 +32,17 @@ _BATCH = 16  # small, so that even a slow stage gives several in a short time
 _REPLAYED = 64  # samples
 # For each thing that is timed, the names of its stages. Reading is all that comes before these.
 _TIMED = {"decode": {"decode", "expand", "patch"}, "map": {"map", "samples"}}
-_AFTER_READING = {"decode", "compress", "expand", "patch", "annotate", "map", "check", "batch"}
+_AFTER_READING = {
+    "parse",
+    "decode",
+    "compress",
+    "expand",
+    "patch",
+    "annotate",
+    "map",
+    "check",
+    "batch",
+}
 
 
 def stage_hosts(plan: Plan) -> dict[str, HostDatasets]:

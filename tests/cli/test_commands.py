@@ -52,7 +52,7 @@ def test_bench_times_stages_a_peer_and_each_transform(gpupipe, photos, tmp_path)
 
 
 def test_autotune_saves_a_profile_that_serves_the_users_own_pipeline(gpupipe, photos):
-    ran = gpupipe("autotune", photos, *SMALL, "--budget", 6, "--report", "a.html", "--json")
+    ran = gpupipe("autotune", photos, *SMALL, "--budget", 15, "--report", "a.html", "--json")
     assert ran.code == 0, ran.out
     assert {"prefetch", "num_parallel_calls", "shuffle_buffer"} <= ran.json["best"].keys()
     assert {"trials", "bottleneck"} <= ran.json.keys() and Path("a.html").exists()

@@ -56,6 +56,10 @@ def box(number):
 def check_row(recipe, row):
     """One augmented image with all that came with it. Gives its window's corner."""
     number, size = int(row["index"]), np.array(SIZES[recipe.fit][::-1])
+    if recipe.colour:
+        row = row | {
+            k: (np.moveaxis(row[k], 0, -1) + 1) / 2 for k in row.keys() & {"image", "target"}
+        }
     levels = row["image"].astype(np.float64) * 255
     assert levels.shape == (*SIZES[recipe.fit], 3)
     seen_by_map = levels[..., 0].mean()
@@ -79,6 +83,7 @@ def check_row(recipe, row):
         corner = found.round()
         assert (corner >= 0).all() and (corner + extent <= (WIDTH, HEIGHT)).all(), corner
     slack = 7 if recipe.cache == "quality" else 3.5  # levels
+    slack += 8 * (recipe.resampling == "nearest")  # half a pixel, and again behind a cache
 
     def assert_shows(values, scale=1):
         expected = np.dstack([(corner + places(scale)) * PER_PIXEL, np.zeros(values.shape[:2])])
@@ -97,11 +102,11 @@ def check_row(recipe, row):
         brightest = picture(number)[..., 0].max() if is_whole else levels[..., 0].max()
         assert abs(row["brightest_red"] - brightest) <= slack
     if recipe.target:
-        is_file = recipe.source == "files" and recipe.target != "from a map"
-        assert row["target"].dtype == (np.float32 if is_file else np.uint8)
+        is_unit = recipe.colour or (recipe.source == "files" and recipe.target != "from a map")
+        assert row["target"].dtype == (np.float32 if is_unit else np.uint8)
         scale = 2 if recipe.target == "twice the size" else 1
         assert row["target"].shape == (size[1] * scale, size[0] * scale, 3)
-        values = 255 - row["target"].astype(np.float64) * (255 if is_file else 1)
+        values = 255 - row["target"].astype(np.float64) * (255 if is_unit else 1)
         if recipe.target == "from a map" and recipe.map and recipe.cached_map:
             values[..., 1] = 255 - values[..., 1]
         assert_shows(values, scale)

@@ -43,6 +43,8 @@ def source(recipe, folder):
         return gp.from_dataset(
             tf.data.Dataset.from_tensor_slices({"image": images, "label": labels, **entries})
         )
+    if recipe.source == "parsed":
+        return parsed(files, entries, folder)
     if recipe.source == "records":
         masks = [{"mask": encode(answer.mask(n), "PNG")} if recipe.mask else {} for n in NUMBERS]
         records = [{"image": files[n], "label": n % CLASSES, **masks[n]} for n in NUMBERS]
@@ -66,6 +68,26 @@ def source(recipe, folder):
     }
     (folder / "coco.json").write_text(json.dumps(document))
     return gp.from_coco(folder / "coco.json", folder / "images")
+
+
+def parsed(files, entries, folder):
+    """Records of tensors, whose labels count from 1."""
+    records = [
+        {"image": files[n], "label": 1 + n % CLASSES}
+        | {name: tf.io.serialize_tensor(values[n]).numpy() for name, values in entries.items()}
+        for n in NUMBERS
+    ]
+    features = dict.fromkeys(["image", *entries], tf.io.FixedLenFeature([], tf.string))
+
+    def parse(record):
+        sample = tf.io.parse_single_example(
+            record, features | {"label": tf.io.FixedLenFeature([], tf.int64)}
+        )
+        tensors = {k: tf.io.parse_tensor(sample[k], values.dtype) for k, values in entries.items()}
+        return sample | tensors | {"image": tf.io.decode_png(sample["image"])}
+
+    path = write_records(folder / "all.tfrecord", records)
+    return gp.from_tfrecord(path, parse=parse).labels("int", first=1)
 
 
 def function(inverts, adds_target, name, measure):
@@ -93,6 +115,8 @@ def pipeline(recipe, data, folder, shard):
             fit=fits.get(recipe.fit, recipe.fit),
             on_error="skip" if recipe.skips else "raise",
             target_scale=2 if recipe.target == "twice the size" else 1,
+            like="tensorflow" if recipe.resampling == "tensorflow" else None,
+            interpolation="nearest" if recipe.resampling == "nearest" else "bilinear",
         )
     adds_target = recipe.target == "from a map"
     if recipe.cached_map:
@@ -108,6 +132,10 @@ def pipeline(recipe, data, folder, shard):
     made = made.batch(BATCH, recipe.remainder).augment(
         gp.FlipLeftRight(p=1), gp.FlipUpDown(), views=recipe.views, mask_fill=answer.MASK_FILL
     )
+    if recipe.colour:
+        up, down = (gp.Lambda(lambda image, by=by: image + by) for by in (0.25, -0.25))
+        scale = gp.ToRange(-1, 1, target=bool(recipe.target))
+        made = made.augment(gp.Group(up, down, shuffle=True), scale, gp.ChannelsFirst())
     # A second CPU stands in for the card, so that a full cache("auto") moves there.
     moves = recipe.cache in ("all kept", "device") and recipe.consumer in ("loader", "dataset")
     return made.options(engine="graph", device="CPU:1" if moves else None)

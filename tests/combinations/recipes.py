@@ -10,9 +10,11 @@ import itertools
 import numpy as np
 
 CHOICES = {
-    "source": ("arrays", "files", "dataset", "records", "coco"),
+    "source": ("arrays", "files", "dataset", "records", "coco", "parsed"),
     "fit": ("no decode", "stretch", "crop", "pad", "random crop", "patch"),
     "cache": (None, "none kept", "some kept", "all kept", "memory", "device", "disk", "quality"),
+    "resampling": (None, "tensorflow", "nearest"),
+    "colour": (False, True),  # a shuffled Group, scaled pairs and ChannelsFirst
     "echo": (1, 2),
     "map": (False, True),
     "cached_map": (False, True),
@@ -48,7 +50,8 @@ def can_be_written(r):
     """Whether the sources and consumers have the arguments that it takes."""
     is_stored_target = r.target in ("same size", "twice the size")
     return not (
-        (r.fit == "no decode" and (r.source not in ("arrays", "dataset") or r.skips))
+        (r.fit == "no decode" and (r.source not in ("arrays", "dataset", "parsed") or r.skips))
+        or (r.fit == "no decode" and r.resampling)
         or (r.source == "arrays" and r.skips)
         or (r.boxes and r.source in ("files", "records"))
         or (not r.boxes and r.source == "coco")

@@ -42,7 +42,7 @@ def check_epoch(recipe, shards):
     for row in rows_of(itertools.chain(*shards)):
         if row["index"] < 0:
             assert recipe.remainder == "pad" and row["weight"] == 0
-            assert not row["image"].any() and (row.get("box_labels", -1) == -1)
+            assert np.all(row["image"] == -recipe.colour) and (row.get("box_labels", -1) == -1)
             assert np.all(row.get("mask", answer.MASK_FILL) == answer.MASK_FILL)
         else:
             assert row.get("weight", 1) == 1

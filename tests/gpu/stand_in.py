@@ -122,7 +122,7 @@ def environment(log: Path, cards: int = 1, card: Card = CARD) -> dict[str, str]:
         "STAND_IN_CAPABILITY": str(card.capability),
         "STAND_IN_DRIVER": card.driver,
         # On by default on newer Intel CPUs only. Pinning is harder with it, so default to it.
-        "TF_ENABLE_ONEDNN_OPTS": os.environ.get("TF_ENABLE_ONEDNN_OPTS", "1"),
+        "TF_ENABLE_ONEDNN_OPTS": os.environ.get("STAND_IN_ONEDNN", "1"),
         "LD_LIBRARY_PATH": str(folder),
         "PATH": f"{nvcc}/bin{os.pathsep}{os.defpath}",
         "PYTHONPATH": str(ROOT),

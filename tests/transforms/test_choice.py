@@ -1,5 +1,8 @@
+import itertools
+
 import numpy as np
 import pytest
+from scipy import stats
 
 import gpupipe as gp
 from gpupipe.device.augmentation import Augmentation
@@ -68,3 +71,13 @@ def test_a_choice_between_fixed_transforms_is_random():
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_a_shuffled_group_takes_every_order_equally_often():
+    digits = [gp.Lambda(lambda image, n=n: image * 10 + n) for n in (1, 2, 3, 4)]
+    results = change(np.zeros((2400, 1, 1, 1), np.float32), gp.Group(*digits, shuffle=True))
+    orders, counts = np.unique(results, return_counts=True)
+    assert orders.tolist() == [int("".join(each)) for each in itertools.permutations("1234")]
+    assert stats.chisquare(counts).pvalue > 0.001
+    with pytest.raises(ValueError, match="only colour"):
+        gp.Augmenter(gp.Group(gp.Hue(0.1), gp.Rotate(5), shuffle=True))

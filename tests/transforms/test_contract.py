@@ -48,6 +48,11 @@ RANDOM = [
     gp.Group(gp.FlipUpDown(p=1), gp.Contrast(0.5), p=0.5),
     gp.RandAugment(),
     gp.TrivialAugment(),
+    gp.AutoAugment("cifar10"),
+    gp.Brightness(shift=0.3),
+    gp.Group(
+        gp.Contrast(0.8, like="tensorflow"), gp.Saturation(0.8, like="tensorflow"), shuffle=True
+    ),
     gp.MixUp(1.0),
     gp.CutMix(),
     gp.Lambda(tf.square, p=0.5),
@@ -61,13 +66,19 @@ FIXED = {
     gp.Standardize(): ((HEIGHT, WIDTH), "float32", -6, 6),
     gp.KeepTarget(): ((HEIGHT, WIDTH), "float32", 0, 1),
     gp.Cast("float16"): ((HEIGHT, WIDTH), "float16", 0, 1),
+    gp.ChannelsFirst(): ((HEIGHT, WIDTH), "float32", 0, 1),
 }
 ALL = [*RANDOM, *FIXED]
 COLOUR_ONLY = gp.Saturation | gp.Hue | gp.Grayscale | gp.RandAugment | gp.TrivialAugment | gp.OneOf
+COLOUR_ONLY |= gp.AutoAugment
 
 
 def each(transforms):
     return pytest.mark.parametrize("transform", transforms, ids=lambda it: type(it).__name__)
+
+
+def is_planar(transform):
+    return isinstance(transform, gp.ChannelsFirst)
 
 
 def batch_of(image):
@@ -121,9 +132,9 @@ def test_every_public_transform_is_listed():
 @each(ALL)
 def test_shape_type_and_range(transform):
     size, dtype, low, high = FIXED.get(transform, ((HEIGHT, WIDTH), "float32", 0, 1))
-    result = result_of(transform)
-    assert (result.shape, result.dtype) == ((COUNT, *size, 3), dtype)
-    assert graph_of(transform).structured_outputs["image"].shape[1:].as_list() == [*size, 3]
+    result, shape = result_of(transform), [3, *size] if is_planar(transform) else [*size, 3]
+    assert (result.shape, result.dtype) == ((COUNT, *shape), dtype)
+    assert graph_of(transform).structured_outputs["image"].shape[1:].as_list() == shape
     assert low - 1e-6 <= result.min() < result.max() <= high + 1e-6
 
 
@@ -184,18 +195,18 @@ def test_uint16_and_float_give_what_uint8_gives(transform):
         np.testing.assert_allclose(eagerly(transform, image), result_of(transform), atol=tolerance)
 
 
-@each([it for it in ALL if not isinstance(it, gp.GaussianNoise)])
+@each([it for it in ALL if not isinstance(it, gp.GaussianNoise | gp.ChannelsFirst)])
 def test_one_channel_is_like_three_equal_ones(transform):
     grey = IMAGES[..., :1]
     expected = call(graph_of(transform), batch_of(np.repeat(grey, 3, axis=-1)))[..., :1]
     np.testing.assert_allclose(eagerly(transform, grey), expected, atol=2e-5)
 
 
-@each([it for it in ALL if not isinstance(it, gp.GaussianNoise)])
+@each([it for it in ALL if not isinstance(it, gp.GaussianNoise | gp.ChannelsFirst)])
 def test_four_channels_are_bands_or_refused(transform):
     grey = IMAGES[..., :1]
     bands = np.repeat(grey, 4, axis=-1)
-    if isinstance(transform, COLOUR_ONLY):
+    if isinstance(transform, COLOUR_ONLY) or "Saturation" in repr(transform):
         with pytest.raises(ValueError, match="needs grey or RGB images, but these have 4"):
             eagerly(transform, bands)
     else:

@@ -137,3 +137,11 @@ def test_labels_and_classes_are_needed(mix):
         run([mix], {"image": marked()["image"]})
     with pytest.raises(ValueError, match="needs the number of classes"):
         run([mix], marked())
+
+
+@pytest.mark.parametrize("mix", [gp.MixUp(1.0), gp.CutMix()])
+def test_weights_are_mixed_as_their_labels_are(mix):
+    weights = np.float32([1, 2, 5, 0, 9, 3])
+    batch = {"image": np.zeros((6, 8, 8, 3), np.uint8), "label": np.arange(6), "weight": weights}
+    mixed = run([mix], batch, classes=6)
+    np.testing.assert_allclose(mixed["weight"], mixed["label"] @ weights, atol=1e-5)

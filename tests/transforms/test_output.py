@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import gpupipe as gp
-from tests.transforms.running import change, pictures
+from tests.transforms.running import change, pictures, run
 
 IMAGES = pictures(2, 8, 10)
 
@@ -83,3 +83,18 @@ def test_bad_chains(chain, error, message):
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_a_target_is_scaled_only_when_asked_and_then_laid_out_like_its_image():
+    image = pictures()
+    batch = {"image": image, "target": 255 - image, "mask": image[..., 0]}
+    assert run([gp.ToRange(-1, 1)], batch)["target"].dtype == np.uint8
+    chain = [gp.ToRange(0, 255, target=True), gp.Normalize(127.5, 127.5, target=True)]
+    result = run([*chain, gp.ChannelsFirst(), gp.Cast("float32")], batch)
+    np.testing.assert_allclose(result["image"], image.transpose(0, 3, 1, 2) / 127.5 - 1, atol=1e-6)
+    np.testing.assert_allclose(result["target"], -result["image"], atol=1e-6)
+    np.testing.assert_array_equal(result["mask"], batch["mask"])
+    with pytest.raises(ValueError, match="must be the last"):
+        run([gp.ChannelsFirst(), gp.Normalize()], batch)
+    with pytest.raises(ValueError, match="there is none here"):
+        gp.from_arrays(image).batch(2).augment(*chain).build()

@@ -10,6 +10,7 @@ from scipy import stats
 
 import gpupipe as gp
 from gpupipe.device.augmentation import Augmentation
+from gpupipe.transforms import subpolicies
 from tests.transforms.running import change, copies, pictures, run
 
 HEIGHT, WIDTH = 40, 46
@@ -123,3 +124,31 @@ def test_geometry_joins_the_one_warp_and_moves_the_targets():
 def test_bad_arguments(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("policy", ["imagenet", "cifar10", "svhn"])
+def test_auto_augment_gives_each_published_pair_in_its_order_and_as_often(policy):
+    def outcomes(op):
+        """With their chances. Pillow calls saturation Color."""
+        shift, name = (
+            (WIDTH * 150 / 331, HEIGHT * 150 / 331),
+            op.name.replace("Saturation", "Color"),
+        )
+        ops = [
+            it for it in published_ops(op.magnitude / 9, 0.3, shift, 30, 0.9, 4) if it[0] == name
+        ]
+        return [
+            (("Identity", lambda it: it), 1 - op.chance),
+            *((it, op.chance / len(ops)) for it in ops),
+        ]
+
+    pairs = subpolicies.POLICIES[policy]
+    ways = [way for pair in pairs for way in itertools.product(*map(outcomes, pair))]
+    chains = [[first, second] for (first, _), (second, _) in ways]
+    best, gaps = closest(change(copies(IMAGE, 400), gp.AutoAugment(policy)), chains)
+    # Pillow rounds between the two ops, which can move a histogram's or a threshold's step.
+    assert len(pairs) == 25 and np.median(gaps) < 1.1 and np.percentile(gaps, 90) < 6
+    for word in ("Equalize", "Solarize", "Rotate", "Translate", "Shear"):
+        has = np.array([any(word in name for name, _ in chain) for chain in chains])
+        chance = sum(a * b for ((_, a), (_, b)), it in zip(ways, has, strict=True) if it) / 25
+        assert abs(has[best].mean() - chance) < 0.07, word

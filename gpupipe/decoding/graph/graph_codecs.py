@@ -44,19 +44,21 @@ def declined(decode: DecodeOptions) -> Cut:
 
 def _jpeg(decode: DecodeOptions, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
     orientation, shape = jpeg.inspect(data)
-    frame = shape[:2]
+    frame, orientation = shape[:2], decode.turn(orientation)
 
     def window() -> Cut:
         corner, extent = resize.window(decode, frame, orientation, tries)
-        if decode.has_target or decode.patch:
+        if decode.has_target or decode.patch or (decode.samples_once and not decode.crop):
             part = (tf.zeros([2]), frame) if decode.shorter else (corner, extent)
-            pixels = jpeg.exact_window(data, frame, *part, min(decode.channels, 3))
+            pixels = jpeg.exact_window(decode, data, frame, *part)
             return Cut(convert(decode, pixels), frame, corner, extent, orientation)
         least = resize.stored_size(decode, frame, orientation)
-        if decode.antialias:
+        if decode.samples_once:
+            least = extent
+        elif decode.antialias:
             # Reducing first moves real photographs by up to 17 levels from Pillow's resize.
             least = least * _REDUCING_GAP if decode.crop else extent
-        cut = functools.partial(jpeg.decode_window, data, frame, channels=min(decode.channels, 3))
+        cut = functools.partial(jpeg.decode_window, decode, data, frame)
         if decode.shorter:  # the filter reads beyond the window
             pixels = cut(tf.zeros([2]), frame, least * (frame / extent))[0]
         else:
@@ -77,6 +79,8 @@ def png_pixels(decode: DecodeOptions, data: tf.Tensor, header: png.Header) -> tf
     # libpng's own conversions use other weights for grey, and cut 16 bits without rounding.
     colors = max(decode.channels, 3)
     counts = sorted({1 if decode.channels == 1 else colors, colors, 4})
+    if decode.like and (decode.dtype, decode.max_value) == ("uint8", None):
+        return tf.io.decode_png(data, decode.channels)
     types = [tf.uint8] if decode.refuses_deep_files else [tf.uint8, tf.uint16]
     ways = [functools.partial(decoded, dtype, count) for dtype in types for count in counts]
     is_grey = tf.equal(header.color_type, png.GREY)

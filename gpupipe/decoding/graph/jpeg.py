@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from gpupipe.base.bridge import out_of_line
 from gpupipe.decoding.libraries.integrity import JPEG_MAGIC
+from gpupipe.decoding.options import DecodeOptions
 
 _START_OF_SCAN, _END_OF_IMAGE, _EXIF = 0xDA, 0xD9, 0xE1
 _ENDING = [_START_OF_SCAN, _END_OF_IMAGE]
@@ -123,21 +124,22 @@ def exif_orientation(exif: tf.Tensor) -> tf.Tensor:
 
 
 def cut_window(
-    data: tf.Tensor, channels: int, start: tf.Tensor, size: tf.Tensor, reduction: int
+    decode: DecodeOptions, data: tf.Tensor, start: tf.Tensor, size: tf.Tensor, reduction: int = 1
 ) -> tf.Tensor:
+    channels = min(decode.channels, 3)
     pixels = tf.raw_ops.DecodeAndCropJpeg(
         contents=data,
         crop_window=tf.cast(tf.concat([start, size], 0), tf.int32),
         channels=channels,
         ratio=reduction,
-        dct_method="INTEGER_ACCURATE",  # as Pillow decodes
+        dct_method=decode.dct_method,
     )
     pixels.set_shape([None, None, channels])
     return pixels
 
 
 def exact_window(
-    data: tf.Tensor, frame: tf.Tensor, corner: tf.Tensor, extent: tf.Tensor, channels: int
+    decode: DecodeOptions, data: tf.Tensor, frame: tf.Tensor, corner: tf.Tensor, extent: tf.Tensor
 ) -> tf.Tensor:
     """The very pixels that the whole image has there.
 
@@ -147,18 +149,16 @@ def exact_window(
     (top, left), (rows, columns) = (
         tf.unstack(tf.cast(v, tf.int32)) for v in (corner - start, extent)
     )
-    return cut_window(data, channels, start, stop - start, 1)[
-        top : top + rows, left : left + columns
-    ]
+    return cut_window(decode, data, start, stop - start)[top : top + rows, left : left + columns]
 
 
 def decode_window(
+    decode: DecodeOptions,
     data: tf.Tensor,
     frame: tf.Tensor,
     corner: tf.Tensor,
     extent: tf.Tensor,
     least: tf.Tensor,
-    channels: int,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Decode a window at 1, 1/2, 1/4 or 1/8 scale: the smallest that leaves `least` pixels.
 
@@ -166,7 +166,7 @@ def decode_window(
     cut, which are rounded to whole pixels at that scale.
     """
 
-    cut = functools.partial(cut_window, data, channels)
+    cut = functools.partial(cut_window, decode, data)
 
     def reduced() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         factors = np.array(_REDUCTIONS, np.float32)

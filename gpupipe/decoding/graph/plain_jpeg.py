@@ -24,7 +24,7 @@ from gpupipe.decoding.options import DecodeOptions
 from gpupipe.sources.reading import PROBLEM, Sample
 from gpupipe.transforms import crops
 
-_HANDLED = ("size", "fit", "on_error", "max_pixels", "annotated", "unasked")
+_HANDLED = ("size", "fit", "on_error", "max_pixels", "annotated", "unasked", "like", "ignores_exif")
 _USUAL = {
     "channels": 3,
     "dtype": "uint8",
@@ -38,7 +38,8 @@ def suits(decode: DecodeOptions) -> bool:
     """Whether every option that this way doesn't handle is at its default."""
     others = (field for field in fields(decode) if field.name not in _HANDLED)
     is_usual = all(getattr(decode, f.name) == _USUAL.get(f.name, f.default) for f in others)
-    return is_usual and (decode.crop is not None or decode.fit in ("stretch", "crop"))
+    fits = ("stretch",) if decode.like else ("stretch", "crop")
+    return is_usual and (decode.crop is not None or decode.fit in fits)
 
 
 def takes_most(decode: DecodeOptions, files: Sequence[bytes]) -> bool:
@@ -68,9 +69,9 @@ def _inspect(
         corner = crops.corner_at(tf.squeeze(place, 0), frame - extent)
     else:
         corner, extent = resize.window(decode, frame, tf.constant(1), None)
-    # From twice the size on, the full decoder reduces in steps.
-    is_near = tf.reduce_all(extent < tf.constant(decode.size, tf.float32) * 2)
-    is_plain &= is_near & (tf.reduce_prod(frame) <= decode.max_pixels)
+    if not decode.like:  # from twice the size on, the full decoder reduces in steps
+        is_plain &= tf.reduce_all(extent < tf.constant(decode.size, tf.float32) * 2)
+    is_plain &= tf.reduce_prod(frame) <= decode.max_pixels
     return is_plain, frame, corner, extent
 
 
@@ -83,7 +84,7 @@ def decoded(
     names = ["image", PROBLEM, *[FRAME] * notes_frame]
 
     def plainly() -> list[tf.Tensor]:
-        pixels = jpeg.cut_window(sample["image"], 3, corner, extent, 1)
+        pixels = jpeg.cut_window(decode, sample["image"], corner, extent)
         if decode.crop:
             image = resize.bilinear(pixels, decode.size)
         else:

@@ -11,8 +11,7 @@ import tensorflow as tf
 
 from gpupipe.base import lanes, machine, storage
 from gpupipe.device import placement
-from gpupipe.device.engines import gist
-from gpupipe.errors import warn
+from gpupipe.errors import gist, warn
 from gpupipe.host.cache import disk
 from gpupipe.host.cache.filling import Filling
 from gpupipe.host.datasets import HostDatasets

@@ -89,6 +89,9 @@ def decoded_batches(
     recipe, reader, order, each = plan.recipe, plan.reader, _order(plan), each or []
     payload = plan.filled.schema if plan.filled else probe.payload_schema(plan, _is_whole(recipe))
     once = [] if plan.filled else once_for_each_sample(plan, payload)
+    if reader.unpacking:
+        unpack = read.Unpack(reader.unpacking, payload)
+        payload, once = unpack.stored, [unpack, *once]
     is_buffered = recipe.shuffle_kind == "buffer"
     reading = read.stage_for(reader, payload, order, plan.filled is not None)
     made = output_of([Visit(order, 1), reading, *once] if reader.seeks else [reading, *once])

@@ -59,7 +59,9 @@ class Decode(SampleStage):
         size = "height × width" if options.fit == WHOLE else "{} × {}".format(*options.size)
         shape = f"{size} × {options.channels} {options.dtype}"
         shape += f", from a shorter side of {options.shorter}" * bool(options.shorter)
-        shape += ", bicubic" * (options.interpolation == "bicubic")
+        shape += f", {options.interpolation}" * (options.interpolation != "bilinear")
+        shape += f", from the middle {options.central:g}" if options.central else ""
+        shape += ", as TensorFlow decodes and resizes" * bool(options.like)
         shape += ", antialiased" * options.antialias
         shape += f", white at {options.max_value:g}" if options.max_value else ""
         return f"{shape}, fit={describe(options.fit)}, on_error={options.on_error!r}"

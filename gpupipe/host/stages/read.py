@@ -156,6 +156,36 @@ class ReadDataset(_Read):
         return f"your dataset, {self._order.describe()}"
 
 
+class Unpack(SampleStage):
+    """It comes after any shuffle buffer, which then holds records and not pixels."""
+
+    name = "parse"
+
+    def __init__(self, unpacking: reading.Unpacking, payload: Schema) -> None:
+        self._unpacking, self._payload = unpacking, payload
+
+    @property
+    def stored(self) -> Schema:
+        """What is read for it."""
+        entries = dict.fromkeys(
+            self._unpacking.stored, Entry("internal", tf.string, storage="file")
+        )
+        return replace(self._payload, entries=entries, usual_file=self._unpacking.usual_bytes)
+
+    def output(self, schema: Schema) -> Schema:
+        rest = schema.without(*self._unpacking.stored)
+        return self._payload.adding({**rest.entries, **_problem(True)})
+
+    def threads(self, run: Run) -> None:
+        return None
+
+    def work(self, sample: Sample, schema: Schema, run: Run) -> Sample:
+        return self._unpacking(sample, run.catches_errors)
+
+    def describe(self, setting: Setting) -> str:
+        return self._unpacking.what
+
+
 class DeviceRows(HostStage):
     """Adds each sample's row in a cache on the device, which gathers the pixels itself."""
 

@@ -11,8 +11,8 @@ from gpupipe.base import graphs, lanes
 from gpupipe.base.schema import Schema
 from gpupipe.decoding.decoder import join_views
 from gpupipe.host.stages.base import Run, SampleStage, Setting
-from gpupipe.plan.function_digest import digest_of
 from gpupipe.plan.identity import describe
+from gpupipe.sources.function_digest import digest_of
 from gpupipe.sources.reading import PROBLEM, Sample
 
 

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import tensorflow as tf
@@ -120,6 +120,9 @@ class ListedFiles(Source):
 
     def labels(self, mode: LabelMode | None) -> Labels | None:
         return self.column.resolve(mode) if self.column else None
+
+    def counted_from(self, first: int) -> Source:
+        return replace(self, column=self.column and self.column.counted_from(first))
 
     def name(self, index: int) -> str:
         path = self.files["image"][index]

@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gpupipe.errors import DataError, warn
-from gpupipe.sources.labels import LabelColumn
+from gpupipe.sources.labels import LabelColumn, classes_or_heads
 from gpupipe.sources.shards.index import ShardIndex
-from gpupipe.sources.source import BATCH_ENTRIES, Objects
+from gpupipe.sources.source import BATCH_ENTRIES, LabelMode, Objects
 
 _CLASS_KEY = re.compile(r"label|class|cls|categor", re.IGNORECASE)
 
@@ -23,6 +24,7 @@ def join_labels(
     classes: Sequence[str] | None,
     name: Callable[[int], str],
     defects: dict[int, str],
+    class_count: int = 0,
 ) -> LabelColumn | None:
     """Samples whose label is missing, or unlike the others, are added to `defects`."""
     usable = {i: label for i, label in enumerate(labels) if label is not None and i not in defects}
@@ -48,13 +50,16 @@ def join_labels(
     if stand_in is None:
         return None
     rows = [stand_in if i in defects else usable[i] for i in range(len(labels))]
+    if is_lists and len({*map(len, rows)}) == 1 and not kinds[str]:
+        return classes_or_heads(np.array(rows), name, classes)
     if is_lists:
         return LabelColumn.of_lists(rows, name, classes)
     values = np.array(rows, None if is_numeric else object)
     if length > 1:
         return LabelColumn.of_values(values, name, classes)
-    is_class = values.dtype.kind == "i" and _CLASS_KEY.search(key)
-    return LabelColumn.of_values(values[:, 0], name, classes, default="int" if is_class else None)
+    is_class = values.dtype.kind == "i" and (class_count or _CLASS_KEY.search(key))
+    default: LabelMode | None = "int" if is_class else None
+    return LabelColumn.of_values(values[:, 0], name, classes, default=default, count=class_count)
 
 
 def join_fields(indexes: list[ShardIndex], defects: dict[int, str]) -> dict[str, np.ndarray]:
@@ -94,7 +99,7 @@ def join_objects(
         by_name = True
     positions = {text: i for i, text in enumerate(classes)}
     labels = np.empty(len(rows), np.int64)
-    for i, (*_, number, text) in enumerate(rows):
+    for i, (number, text) in enumerate(row[4:6] for row in rows):
         stored = text if by_name and text is not None else number
         position = positions.get(stored, -1) if isinstance(stored, str) else stored
         if not 0 <= position < len(classes):
@@ -103,6 +108,26 @@ def join_objects(
         labels[i] = position
     boxes = np.array([row[:4] for row in rows], np.float32).reshape(-1, 4)
     return Objects(offsets, boxes, labels, tuple(classes), relative=True)
+
+
+def as_described(
+    written: Objects, indexes: list[ShardIndex], names: list[str] | None, count: int, crowd: bool
+) -> Objects:
+    """With TFDS's names or count of the classes, and without the crowds unless they are wanted."""
+    classes = written.classes or ()
+    if classes == tuple(map(str, range(len(classes)))):
+        described = tuple(names or map(str, range(count)))
+        classes = described if len(described) >= len(classes) else classes
+    rows = (row for index in indexes for objects in index.objects for row in objects or ())
+    kept = np.array([crowd or len(row) < 7 for row in rows], bool)
+    return replace(
+        written,
+        offsets=np.append(0, np.cumsum(kept))[written.offsets],
+        boxes=written.boxes[kept],
+        labels=written.labels[kept],
+        classes=classes,
+        as_written=written,
+    )
 
 
 def _box_classes(rows: list[list[Any]]) -> list[str]:

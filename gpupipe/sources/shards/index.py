@@ -10,7 +10,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,9 +24,10 @@ from gpupipe.sources.shards import shard_files
 from gpupipe.sources.shards.shard_files import ShardReader, Span
 
 # Raise it whenever a scan of the same file would give something else.
-VERSION = 2
+VERSION = 3
 MOST_FIELD_BYTES = 4096
 _MOST_KEYS = 200
+_SPANS = ("image", "mask", "target", "record")
 
 
 @dataclass
@@ -34,7 +35,8 @@ class Entry:
     """One sample, as a scan finds it."""
 
     name: str | None = None  # within its shard; None for "record N"
-    spans: dict[str, Span] = field(default_factory=dict)  # "image", maybe "mask"
+    spans: dict[str, Span] = field(default_factory=dict)  # of `_SPANS`
+    forms: dict[str, str | None] = field(default_factory=dict)  # of what is no encoded file
     label: list[Any] | None = None
     fields: dict[str, Any] = field(default_factory=dict)  # None for what is no small scalar
     objects: list[list[Any]] | None = None  # each x0, y0, x1, y1, class number, class name
@@ -52,7 +54,9 @@ class ShardIndex:
     keys: list[str] = field(default_factory=list)
     roles: dict[str, str] = field(default_factory=dict)
     names: list[str | None] = field(default_factory=list)
-    spans: dict[str, list[int]] = field(default_factory=lambda: {"image": [], "mask": []})
+    spans: dict[str, list[int]] = field(default_factory=lambda: {name: [] for name in _SPANS})
+    forms: dict[str, list[str | None]] = field(default_factory=dict)
+    is_nested: bool = False  # whether a picture is only a part of its feature's bytes, or a list
     labels: list[list[Any] | None] = field(default_factory=list)
     objects: list[list[list[Any]] | None] = field(default_factory=list)
     defects: list[str | None] = field(default_factory=list)
@@ -81,6 +85,11 @@ class ShardIndex:
         for key, column in self.fields.items():
             if column is not None:
                 column.append(entry.fields.get(key))
+        for key, form in entry.forms.items():
+            if form is not None and key not in self.forms:
+                self.forms[key] = [None] * len(self)
+        for key, forms in self.forms.items():
+            forms.append(entry.forms.get(key))
         for role, spans in self.spans.items():
             spans += entry.spans.get(role, (-1, 0))
         self.names.append(entry.name)
@@ -101,9 +110,20 @@ class ShardFormat(abc.ABC):
     layout_hint: ClassVar[str] = ""
 
     def __post_init__(self) -> None:
-        for role, key in asdict(self).items():
+        for role, key in self.chosen().items():
             if key is not None and not isinstance(key, str):
                 raise TypeError(f"{role} must be the name of a key; got {key!r}.")
+
+    def chosen(self) -> dict[str, str | None]:
+        return {"image": self.image, "label": self.label, "mask": self.mask}
+
+    def identity(self) -> str | None:
+        """All but the shard that a scan depends on. None if that can't be known."""
+        return json.dumps(self.chosen())
+
+    def decoded_labels(self, labels: list[Any], key: str, name: Callable[[int], str]) -> list[Any]:
+        """The labels of all shards as numbers or text, where only all together tell which."""
+        return labels
 
     @staticmethod
     @abc.abstractmethod
@@ -135,11 +155,12 @@ def load_indexes(paths: list[str], format: ShardFormat) -> list[ShardIndex]:
     """Each shard's index: from the cache, or else from a scan."""
     stamps = [list(listing.stamp(path)) for path in paths]
     indexes: list[ShardIndex] = []
-    can_save, has_layout, done = True, False, 0
+    identity, has_layout, done = format.identity(), False, 0
+    can_save = identity is not None
     with _progress(f"Indexing {format.kind} shards", sum(size for size, *_ in stamps)) as show:
         for path, stamp in zip(paths, stamps, strict=True):
-            name = storage.digest(path, format.kind, json.dumps(asdict(format)))
-            index = _load(name, stamp)
+            name = storage.digest(path, format.kind, identity or "")
+            index = _load(name, stamp) if identity else None
             if index is None:
                 index = format.index(path, show(done))
                 # With no modification time, nothing would tell that the index had gone stale.
@@ -155,8 +176,8 @@ def load_indexes(paths: list[str], format: ShardFormat) -> list[ShardIndex]:
 
 
 def _require_layout(path: str, index: ShardIndex, format: ShardFormat) -> None:
-    for role, key in asdict(format).items():
-        if role not in index.roles and (key is not None or role == "image"):
+    for role, key in format.chosen().items():
+        if role not in index.roles and (key or role == "image"):
             if key is None and not index.intact and len(index) <= 2:
                 continue  # too little of the shard is left to tell, and its defects say so
             problem = f"no usable {role} under {key!r}" if key else "no known layout"
@@ -178,7 +199,8 @@ def _load(name: str, stamp: list[int]) -> ShardIndex | None:
         index = ShardIndex(**document)
     except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError, AttributeError):
         return None
-    for column in filter(None, index.fields.values()):  # most text repeats, a million times over
+    # Most text repeats, a million times over.
+    for column in filter(None, [*index.fields.values(), *index.forms.values()]):
         column[:] = [sys.intern(value) if type(value) is str else value for value in column]
     return index
 

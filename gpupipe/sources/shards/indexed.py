@@ -8,7 +8,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from gpupipe.sources.labels import LabelColumn, class_names, digest_column
 from gpupipe.sources.reading import Reader, RowReader, ShardStream, all_over
 from gpupipe.sources.shards import columns, shard_files
 from gpupipe.sources.shards.index import ShardFormat, ShardIndex
+from gpupipe.sources.shards.record_values import Form, form_from
 from gpupipe.sources.source import LabelMode, Labels, Peek, Source
 
 # A call from the graph into Python costs as much as reading many samples, so each brings several.
@@ -76,6 +77,11 @@ class IndexedShards(Source):
 
     def labels(self, mode: LabelMode | None) -> Labels | None:
         return None if self.label_column is None else self.label_column.resolve(mode)
+
+    def counted_from(self, first: int) -> Source:
+        return replace(
+            self, label_column=self.label_column and self.label_column.counted_from(first)
+        )
 
     def name(self, index: int) -> str:
         return _name(self.shards, index)
@@ -144,7 +150,7 @@ class IndexedShards(Source):
         # dataset still needs it. So it is traced once, in a graph that lives as long as the source.
         @tf.function(input_signature=[tf.TensorSpec([], tf.int64)], autograph=False)
         def stream(shard: tf.Tensor) -> tf.data.Dataset:
-            signature = {role: tf.TensorSpec([None], tf.string) for role in self.payload}
+            signature = {role: tf.TensorSpec([None], tf.string) for role in self.spans}
             chunks = tf.data.Dataset.from_generator(
                 self._chunks, output_signature=signature, args=(shard,)
             )
@@ -159,7 +165,7 @@ class IndexedShards(Source):
             chunk.append(sample)
             size += sum(map(len, sample.values()))
             if len(chunk) == _CHUNK_SAMPLES or size >= _CHUNK_BYTES or i == last:
-                yield {role: np.array([s[role] for s in chunk], object) for role in self.payload}
+                yield {role: np.array([s[role] for s in chunk], object) for role in self.spans}
                 chunk, size = [], 0
 
     def _samples(self, shard: Shard) -> Iterator[dict[str, bytes]]:
@@ -209,12 +215,18 @@ def role_key(indexes: list[ShardIndex], role: str) -> str | None:
     return next((index.roles[role] for index in indexes if role in index.roles), None)
 
 
+def forms_of(indexes: list[ShardIndex], name: str) -> list[Form]:
+    columns = (index.forms.get(name) or [None] * len(index) for index in indexes)
+    return [*map(form_from, itertools.chain.from_iterable(columns))]
+
+
 def join_shards(
     pattern: Any,
     paths: list[str],
     indexes: list[ShardIndex],
     format: ShardFormat,
     classes: Iterable[Any] | None,
+    class_count: int = 0,
 ) -> dict[str, Any]:
     """The arguments of an `IndexedShards`."""
     sizes = tuple(map(len, indexes))
@@ -236,14 +248,15 @@ def join_shards(
 
     defects = {i: reason for i, reason in enumerate(column("defects")) if reason}
     spans = {}
-    for role in ("image", "mask") if role_key(indexes, "mask") else ("image",):
+    for role in ("image", *(role for role in ("mask", "target") if role_key(indexes, role))):
         parts = [np.array(index.spans[role], np.int64) for index in indexes]
         spans[role] = np.concatenate(parts).reshape(-1, 2)
         for i in np.flatnonzero(spans[role][:, 0] < 0).tolist():
             defects.setdefault(i, f"it has no {role}")
     names = class_names(classes)
     label_key = role_key(indexes, "label") or ""
-    labels = columns.join_labels(column("labels"), label_key, names, name, defects)
+    stored = format.decoded_labels(column("labels"), label_key, name)
+    labels = columns.join_labels(stored, label_key, names, name, defects, class_count)
     if len(defects) == sum(sizes):
         if defects:
             raise DataError(name(0), f"{defects[0]}; and no other sample can be used.")

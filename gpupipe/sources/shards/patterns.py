@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import fnmatch
 import glob
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,6 +17,7 @@ from gpupipe.sources import listing, parts
 from gpupipe.sources.listing import naming
 
 _MOST_NAMES = 1_000_000
+_NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d{1,6})(\D.*|)")
 _SIDECAR = re.compile(r"\.(json|txt|csv|md|pbtxt|idx|index|parquet)$|/(licen[cs]e|readme)$", re.I)
 
 
@@ -26,7 +29,8 @@ def find_shards(pattern: Any, kind: str, is_shard: Callable[[str], bool]) -> lis
     paths = []
     for given in [pattern] if is_one else pattern:
         text = listing.absolute(given, "pattern")
-        for name in [text] if _is_literal(text) else _expand_braces(text):
+        start, rest = _existing_start(text)
+        for name in [text] if _is_literal(text) else (start + n for n in _expand_braces(rest)):
             paths += _matches(name, kind, is_shard)
     if not paths:
         raise ValueError(f"pattern must name at least one {kind} file; got an empty list.")
@@ -36,7 +40,15 @@ def find_shards(pattern: Any, kind: str, is_shard: Callable[[str], bool]) -> lis
 
 
 def _is_literal(path: str) -> bool:
-    return not re.search(r"[*?[{]", path) or (not listing.is_remote(path) and os.path.exists(path))
+    return not re.search(r"[*?[{]", _existing_start(path)[1])
+
+
+def _existing_start(pattern: str) -> tuple[str, str]:
+    """The part that names a real file or folder, whatever brackets it has, and the rest."""
+    start = "" if listing.is_remote(pattern) else pattern
+    while start and not os.path.exists(start):
+        start = start.rpartition("/")[0]
+    return start, pattern[len(start) :]
 
 
 def _expand_braces(pattern: str) -> Iterator[str]:
@@ -61,7 +73,9 @@ def _expand_braces(pattern: str) -> Iterator[str]:
 def _matches(pattern: str, kind: str, is_shard: Callable[[str], bool]) -> list[str]:
     if not _is_literal(pattern):
         with naming(pattern):
-            found = (tf.io.gfile.glob if listing.is_remote(pattern) else glob.glob)(pattern)
+            start, rest = _existing_start(pattern)
+            search = tf.io.gfile.glob if listing.is_remote(pattern) else glob.glob
+            found = search(glob.escape(start) + rest)
         named = (
             path
             for path in map(listing.slashed, found)
@@ -79,9 +93,31 @@ def _matches(pattern: str, kind: str, is_shard: Callable[[str], bool]) -> list[s
         raise DataError(pattern, f"has no {kind} files. Check the path or pattern.")
     if _is_literal(pattern):
         _require_one_part(pattern, shards)
+    if missing := _missing_shards(shards):
+        if _is_literal(pattern):
+            raise DataError(
+                pattern,
+                f"lacks {listing.some(missing)}. Copy or download what is missing. To read only "
+                f"the shards that are there, give {listing.join(pattern, '*')!r}.",
+            )
+        if missing := fnmatch.filter(missing, os.path.basename(pattern)):
+            warn(f"{pattern} finds only a part of its data set, without {listing.some(missing)}.")
     if others := [path for path in sorted({*files} - {*shards}) if not _SIDECAR.search(path)]:
         warn(f"Passed over files that are not {kind} files: {listing.some(others)}.")
     return shards
+
+
+def _missing_shards(shards: list[str]) -> list[str]:
+    """By names such as train-00003-of-00128, which count from 0 or from 1."""
+    series: dict[tuple[str, int, str, str], set[int]] = defaultdict(set)
+    for found in filter(None, (_NUMBERED.fullmatch(os.path.basename(each)) for each in shards)):
+        series[found[1], len(found[2]), found[3], found[4]].add(int(found[2]))
+    missing = []
+    for (start, width, total, end), numbers in series.items():
+        first = int(int(total) in numbers and 0 not in numbers)
+        lacking = (n for n in range(first, first + int(total)) if n not in numbers)
+        missing += [f"{start}{n:0{width}}-of-{total}{end}" for n in lacking]
+    return missing
 
 
 def _require_one_part(folder: str, shards: list[str]) -> None:

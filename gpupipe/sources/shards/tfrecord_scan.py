@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import math
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import google_crc32c
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+from gpupipe.sources.shards import binary, record_values
 from gpupipe.sources.shards.index import MOST_FIELD_BYTES, Entry, ShardFormat, ShardIndex
 from gpupipe.sources.shards.shard_files import MOST_BYTES, ShardReader
 
 _IMAGENET_LABEL = "image/class/label"
 _USUAL_KEYS = {
-    "image": ("image/encoded", "image"),
+    "image": ("image/encoded", "image", "image_raw", "img_raw"),
     "label": (_IMAGENET_LABEL, "label"),
     "mask": ("image/segmentation/class/encoded", "segmentation_mask"),
 }
 _CORNERS = [f"image/object/bbox/{corner}" for corner in ("xmin", "ymin", "xmax", "ymax")]
 _BOX_NUMBERS, _BOX_NAMES = "image/object/class/label", "image/object/class/text"
+_CROWDS = ("objects/is_crowd", "image/object/is_crowd")
 _MOST_BOX_CLASSES = 100_000
+_MOST_COPIED = 64  # a list of pixels would be slow to turn into Python's numbers
 
 # A record: its length (8 bytes), that length's checksum (4), the data, the data's checksum (4).
 _HEADER = struct.Struct("<QI")
@@ -45,9 +49,9 @@ class TFRecordFormat(ShardFormat):
                 index.intact = False
                 index.append(Entry(defect=record))
             else:
-                index.append(self._entry(offset, record, index))
+                index.append(self.entry(offset, record, index))
 
-    def _entry(self, offset: int, record: bytes, index: ShardIndex) -> Entry:
+    def entry(self, offset: int, record: bytes, index: ShardIndex) -> Entry:
         try:
             example = tf.train.Example.FromString(record)
         except (DecodeError, UnicodeDecodeError):
@@ -57,20 +61,27 @@ class TFRecordFormat(ShardFormat):
         example.DiscardUnknownFields()
         if example.ByteSize() != size:
             return Entry(defect="it is not a tf.train.Example: it has other parts")
-        features = {key: _values(feature) for key, feature in example.features.feature.items()}
+        stored = example.features.feature
+        features = {key: _values(feature) for key, feature in stored.items()}
         index.note_keys(features)
 
-        entry = Entry()
+        entry, image, area = Entry(spans={"record": (offset, len(record))}), None, 0
         for role, usual in _USUAL_KEYS.items():
             chosen = index.roles.get(role, getattr(self, role))
-            key = next((k for k in ([chosen] if chosen else usual) if k in features), None)
+            free = [key for key in usual if key not in self.chosen().values()]
+            key = next((k for k in (free if chosen is None else [chosen]) if k in features), None)
             if key is None:
                 continue
-            values = features[key]
             if role == "label":
-                entry.label = [_text(v) if isinstance(v, bytes) else v for v in values]
-            elif len(values) == 1 and isinstance(values[0], bytes):
-                entry.spans[role] = (offset + _find(record, values[0]), len(values[0]))
+                entry.label = record_values.label(features[key], area)
+            elif found := record_values.picture(key, stored[key], features, image):
+                data, form = found
+                if (start := find(record, data)) < 0:
+                    entry.defect = f"its {role} is a list that isn't packed; read it with parse="
+                entry.spans[role] = (offset + start, len(data))
+                entry.forms[role] = form and form.text()
+                index.is_nested |= len(features[key]) > 1 or len(features[key][0]) != len(data)
+                image, area = image or data, area or math.prod(form.shape[:2] if form else [0])
             else:
                 continue
             index.roles[role] = key
@@ -82,8 +93,11 @@ class TFRecordFormat(ShardFormat):
             if key not in index.roles.values() and not key.startswith(
                 ("image/object/", "objects/")
             ):
-                entry.fields[key] = _scalar(values)
+                entry.fields[key] = field_value(values)
         return entry
+
+    def decoded_labels(self, labels: list[Any], key: str, name: Callable[[int], str]) -> list[Any]:
+        return binary.decoded_labels(labels, key, name)
 
 
 def _checksum(data: bytes) -> int:
@@ -140,12 +154,13 @@ def _skip_to_next_header(reader: ShardReader) -> bool:
     return False
 
 
-def _values(feature: Any) -> list[Any]:
+def _values(feature: Any) -> Sequence[Any]:
     kind = feature.WhichOneof("kind")
-    return list(getattr(feature, kind).value) if kind else []
+    values = getattr(feature, kind).value if kind else []
+    return values if len(values) > _MOST_COPIED else list(values)
 
 
-def _find(record: bytes, value: bytes) -> int:
+def find(record: bytes, value: bytes) -> int:
     start = record.find(value[:64])  # a search for all of a long value is slow to set up
     return start if record.startswith(value, start) else record.find(value)
 
@@ -154,7 +169,7 @@ def _text(value: bytes) -> str:
     return value.decode("utf-8", "backslashreplace")
 
 
-def _scalar(values: list[Any]) -> Any:
+def field_value(values: Sequence[Any]) -> Any:
     if len(values) != 1:
         return None
     if not isinstance(values[0], bytes):
@@ -163,11 +178,12 @@ def _scalar(values: list[Any]) -> Any:
     return _text(values[0]) if is_text else None
 
 
-def _objects(features: dict[str, list[Any]]) -> list[list[Any]] | None:
+def _objects(features: record_values.Features) -> list[list[Any]] | None:
     """Boxes in the Object Detection or TFDS layout. A ValueError says what is wrong with them."""
     if "objects/bbox" in features:
-        y0, x0, y1, x1 = (features["objects/bbox"][i::4] for i in range(4))
-        corners, numbers, names = [x0, y0, x1, y1], features.get("objects/label"), None
+        y0, x0, y1, x1 = (list(features["objects/bbox"])[i::4] for i in range(4))
+        corners: list[Sequence[Any]] = [x0, y0, x1, y1]
+        numbers, names = features.get("objects/label"), None
     else:
         corners = [features.get(key, []) for key in _CORNERS]
         numbers, names = features.get(_BOX_NUMBERS), features.get(_BOX_NAMES)
@@ -177,11 +193,12 @@ def _objects(features: dict[str, list[Any]]) -> list[list[Any]] | None:
             return None
     count = len(corners[0])
     numbers = numbers or [None if names else 0] * count
-    columns = [*corners, numbers, names or [None] * count]
+    crowds = next((features[key] for key in _CROWDS if features.get(key)), [0] * count)
+    columns = [*corners, numbers, names or [None] * count, crowds]
     if any(len(column) != count for column in columns):
         raise ValueError("its lists of box corners and classes differ in length")
     rows = []
-    for *box, number, name in zip(*columns, strict=True):
+    for *box, number, name, is_crowd in zip(*columns, strict=True):
         # Allow boxes that overhang the image, but refuse coordinates given in pixels.
         if not all(isinstance(value, float) and -1 <= value <= 2 for value in box):
             raise ValueError(f"the box {box!s:.100} is not in fractions of the width and height")
@@ -191,5 +208,5 @@ def _objects(features: dict[str, list[Any]]) -> list[list[Any]] | None:
             raise ValueError(f"the box class {number!r:.40} is not a class number")
         if name is not None and not isinstance(name, bytes):
             raise ValueError(f"the box class name {name!r} is not text")
-        rows.append([*box, number, None if name is None else _text(name)])
+        rows.append([*box, number, None if name is None else _text(name), *[1] * bool(is_crowd)])
     return rows

@@ -119,7 +119,15 @@ def _shuffled(plan: Plan) -> tuple[tf.data.Dataset, bool]:
     if isinstance(reader, ShardStream):
         count = len(reader.shard_sizes)
         shards = tf.data.Dataset.range(count).shuffle(count).repeat()
-        samples = shards.interleave(reader.open, num_parallel_calls=_AUTOTUNE)
+        starts, unpack = np.cumsum([0, *reader.shard_sizes]), reader.unpacking
+
+        def unpacked(number: tf.Tensor) -> tf.data.Dataset:
+            records = reader.open(number).enumerate(tf.gather(starts, number))
+            return records.map(lambda n, stored: unpack and unpack(stored | {"index": n}))
+
+        samples = shards.interleave(
+            unpacked if unpack else reader.open, num_parallel_calls=_AUTOTUNE
+        )
         return samples.map(lambda sample: (sample["image"], 0)).shuffle(_STREAM_BUFFER), False
     if isinstance(reader, DatasetStream):
         dataset = reader.filtered()

@@ -24,8 +24,9 @@ def catalogue(size: tuple[int, int]) -> list[Transform]:
         *(gp.Brightness(0.2), gp.Contrast(0.2), gp.Saturation(0.2), gp.Hue(0.05), gp.Gamma(0.2)),
         *(gp.Grayscale(), gp.Solarize(), gp.Posterize(), gp.Equalize(), gp.AutoContrast()),
         *(gp.Sharpness(0.5), gp.GaussianBlur(), gp.GaussianNoise(), gp.Erase()),
-        *(gp.RandAugment(), gp.TrivialAugment(), gp.MixUp(), gp.CutMix()),
+        *(gp.RandAugment(), gp.TrivialAugment(), gp.AutoAugment(), gp.MixUp(), gp.CutMix()),
         *(gp.CLAHE(), gp.Normalize(), gp.Standardize(), gp.ToRange(-1, 1), gp.Cast("float16")),
+        gp.ChannelsFirst(),
     ]
 
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _TURNS, _SECONDS_A_TURN = 2, 0.75
 _SKIPPING = (
     "When it shrinks an image a lot, tf.image.resize skips pixels, and decode() doesn't. "
-    "With antialias=True on both sides, they agree."
+    'decode(size, like="tensorflow") gives the old pixels.'
 )
 _FEW = 200  # samples, below which only a large difference stands out from chance
 

@@ -23,6 +23,10 @@ def of_shapes(pair: Pair) -> Iterator[Difference]:
         yield Difference("shape", text)
     elif old.steps and new.steps and sizes[0] == sizes[1] and abs(old.steps - new.steps) > 1:
         yield Difference("shape", f"An epoch had {old.steps:,} batches, and now has {new.steps:,}.")
+    if old.is_channels_first != new.is_channels_first:
+        places = ["first" if side.is_channels_first else "last" for side in pair.sides]
+        text = "The channels came {}, and now come {}. gp.ChannelsFirst() puts them first."
+        yield Difference("shape", text.format(*places))
     for name in (*PICTURES, "label"):
         if (name in old) != (name in new):
             # A model that is fed masks has no use for the folder's class.

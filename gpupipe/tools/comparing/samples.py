@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gpupipe.errors import DataError
+from gpupipe.base.schema import looks_channels_first
+from gpupipe.errors import DataError, gist
 from gpupipe.tools.comparing.sides import Side
 from gpupipe.tuning.handwritten.pixel_mistakes import MASK_NAMES
-from gpupipe.tuning.handwritten.running import gist
 from gpupipe.tuning.running import Limits, OutOfTime
 
 Arrays = dict[str, np.ndarray]
@@ -34,6 +34,7 @@ class Samples:
     has_epochs: bool = False
     steps: int | None = None
     is_batched: bool = True
+    is_channels_first: bool = False  # as they came. They are kept with their channels last.
     others: tuple[str, ...] = ()  # entries that aren't compared
 
     def __contains__(self, name: str) -> bool:
@@ -98,6 +99,9 @@ def _entries(element: Any, side: str, like: Samples | None, found: Samples) -> A
     leaves = [(name, array) for name, array in leaves if array.dtype.kind not in "OSU"]
     if not leaves:
         raise DataError(side, "its batches hold no numbers. Decode the images first.")
+    if any(array.ndim == 4 and looks_channels_first(array.shape[1:]) for _, array in leaves):
+        leaves = [(name, np.moveaxis(a, 1, -1) if a.ndim == 4 else a) for name, a in leaves]
+        found.is_channels_first = True
     if like is None:
         own = dict(leaves)
         found.others = tuple(name for name in ("boxes", "keypoints", "weight") if name in own)

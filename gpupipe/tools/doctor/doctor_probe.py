@@ -19,7 +19,8 @@ from gpupipe.base import lanes
 from gpupipe.base.cuda import libraries
 from gpupipe.device import placement
 from gpupipe.device.augmentation import Augmentation
-from gpupipe.device.engines import ENGINES, compile_augmentation, gist
+from gpupipe.device.engines import ENGINES, compile_augmentation
+from gpupipe.errors import gist
 from gpupipe.tools.doctor.doctor_facts import MARK, Trial
 from gpupipe.transforms.base import Batch
 from gpupipe.transforms.color import Brightness

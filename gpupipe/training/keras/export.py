@@ -33,13 +33,18 @@ from gpupipe.training.keras import mistakes
 def export(model: Model, loader: Loader, path: str | os.PathLike[str]) -> None:
     """Write a SavedModel that decodes and preprocesses as `loader` does, and runs `model`.
 
-    `tf.saved_model.load(path).serve(files)` takes a vector of JPEG or PNG files' bytes, of any
-    sizes, and gives what `gp.predict` would. Loading it needs neither gpupipe nor Keras.
+    Its `serve` takes a vector of JPEG or PNG files' bytes, of any sizes, and gives what
+    `gp.predict` would. Loading it needs neither gpupipe nor Keras.
 
     Args:
         model: A Keras model whose one input is the image.
         loader: One with nothing random in it, such as the validation loader.
         path: The folder to write.
+
+    Example:
+        gp.export(model, validation_loader, "served")
+        served = tf.saved_model.load("served")  # keep it: it owns the weights
+        scores = served.serve([tf.io.read_file("cat.jpg")])
     """
     mistakes.check_call("export", model, loader, {})
     built = cursor_of(loader).built

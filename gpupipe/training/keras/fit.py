@@ -29,6 +29,7 @@ from gpupipe.training.keras.backup import Backup
 from gpupipe.training.keras.examples import Examples, Names, class_weights
 from gpupipe.training.keras.feed import StepConsumer, Turn
 from gpupipe.training.keras.inference import Pass, held_out
+from gpupipe.training.keras.label_range import require_labels_within_outputs
 from gpupipe.training.keras.monitor import InputMonitor, attach, checking, timing
 from gpupipe.training.keras.step import step_for
 from gpupipe.training.keras.stream import Stream
@@ -87,6 +88,7 @@ def fit(
     )
     mistakes.warn_if_class_sorted(plan)
     mistakes.warn_if_rescaled_twice(model, plan)
+    require_labels_within_outputs(model, cursor_of(loader).built, examples)
 
     classes.note_training(model, plan)
     cursor = loop.own_shard(model, loader)
@@ -115,7 +117,7 @@ def _on_loader(
         sample_weight=examples.sample_weight if weighted else None,
         class_weights=(),
     )
-    return Pass(model, "test", validation, held_out(examples, model, built.plan, train), steps)
+    return Pass(model, "test", validation, held_out(examples, model, built, train), steps)
 
 
 def _by_keras(model: Model, data: Any, steps: int | None, batch_size: int | None) -> ByKeras:

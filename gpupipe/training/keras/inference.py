@@ -15,12 +15,14 @@ from gpupipe.base import arguments
 from gpupipe.base.lanes import keras_lanes
 from gpupipe.base.lanes.keras_lanes import Model
 from gpupipe.errors import warn
+from gpupipe.host.built import Built
 from gpupipe.host.ending import shares
 from gpupipe.loader import Loader, cursor_of
 from gpupipe.plan.plan import Plan
 from gpupipe.training.keras import classes, loop, mistakes
 from gpupipe.training.keras.examples import Examples, Names
 from gpupipe.training.keras.feed import StepConsumer, Turn
+from gpupipe.training.keras.label_range import require_labels_within_outputs
 from gpupipe.training.keras.monitor import InputMonitor, checking, timing
 from gpupipe.training.keras.step import step_for
 from gpupipe.training.keras.views import ViewMean, without_views
@@ -46,7 +48,7 @@ def evaluate(
     mistakes.check_call("evaluate", model, loader, unknown)
     plan = cursor_of(loader).built.plan
     mistakes.warn_if_rescaled_twice(model, plan)
-    examples = held_out(Examples(x, y, sample_weight), model, plan, None)
+    examples = held_out(Examples(x, y, sample_weight), model, cursor_of(loader).built, None)
     test = Pass(model, "test", loader, examples, steps)
     with model.distribute_strategy.scope():
         callbacks = loop.callback_list(model, callbacks, verbose, False, epochs=1, steps=test.steps)
@@ -91,12 +93,15 @@ def predict(
     return tf.nest.map_structure(lambda a, b: np.where(np.isnan(a), b, a), outputs, filling)
 
 
-def held_out(examples: Examples, model: Model, plan: Plan, train: Plan | None) -> Examples:
-    """With the labels of `plan` as the model knows them."""
+def held_out(examples: Examples, model: Model, built: Built, train: Plan | None) -> Examples:
+    """With the labels of `built` as the model knows them."""
+    plan = built.plan
     renumbering = classes.renumbering(model, plan, examples.names())
     width = mistakes.one_hot_width(model, examples.y, plan, train)
     width = renumbering.width if width and renumbering else width
-    return replace(examples, renumbering=renumbering, one_hot=width)
+    examples = replace(examples, renumbering=renumbering, one_hot=width)
+    require_labels_within_outputs(model, built, examples)
+    return examples
 
 
 class Pass:

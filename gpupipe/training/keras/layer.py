@@ -15,6 +15,7 @@ from gpupipe.base.lanes import keras_lanes
 from gpupipe.base.lanes.keras_lanes import keras
 from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.augmenter import CheckedAugmenter
+from gpupipe.plan import migrations
 from gpupipe.transforms.base import Transform
 from gpupipe.transforms.catalogue import BUILT_IN
 from gpupipe.transforms.crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
@@ -129,7 +130,7 @@ def _decode(value: Any) -> Any:
     if not (isinstance(kind, type) and issubclass(kind, Transform)):
         raise ValueError(f"The saved AugmentLayer names {value['transform']!r}, not a transform.")
     fields = {name: _decode(each) for name, each in value["fields"].items()}
-    return kind(*fields.pop("transforms", ()), **fields)
+    return kind(*fields.pop("transforms", ()), **migrations.upgraded_fields(kind, fields))
 
 
 def _name_of(own: Any) -> str:

@@ -59,10 +59,10 @@ def _images(model: Model, built: Built, size: Size, overlap: int) -> Iterator[An
         found = (each.index for each in built.host.skipped.listed() if start < each.index < stop)
         return (None for index in found if index not in built.plan.source.defects)
 
-    last = -1
+    last, channel_axis = -1, 0 if built.plan.augmentation.is_channels_first() else -1
     for index, own in itertools.groupby(_predicted(model, built), lambda tile: tile[0]):
         yield from skipped_between(last, index) if index > last + 1 else ()
-        yield _blended(own, size, overlap)
+        yield _blended(own, size, overlap, channel_axis)
         last = index
     yield from skipped_between(last, np.inf)
 
@@ -93,14 +93,19 @@ def _predicted(model: Model, built: Built) -> Iterator[_Tile]:
             yield index, place, tf.nest.map_structure(lambda rows, row=row: rows[row], outputs)
 
 
-def _blended(tiles: Iterator[_Tile], size: Size, overlap: int) -> Any:
+def _blended(tiles: Iterator[_Tile], size: Size, overlap: int, channel_axis: int) -> Any:
+    def moved(part: np.ndarray, source: int, destination: int) -> np.ndarray:
+        return np.moveaxis(part, source, destination) if part.ndim == 3 else part
+
     canvases: list[_Canvas] = []
     for _, place, outputs in tiles:
-        parts = tf.nest.flatten(outputs)
+        parts = [moved(part, channel_axis, -1) for part in tf.nest.flatten(outputs)]
         canvases = canvases or [_Canvas(part.shape, size, place[:2], overlap) for part in parts]
         for canvas, part in zip(canvases, parts, strict=True):
             canvas.add(part, place[2:])
-    return tf.nest.pack_sequence_as(outputs, [canvas.mean() for canvas in canvases])
+    return tf.nest.pack_sequence_as(
+        outputs, [moved(canvas.mean(), -1, channel_axis) for canvas in canvases]
+    )
 
 
 class _Canvas:

@@ -28,6 +28,7 @@ class ViewMean:
     def __init__(self, built: Built) -> None:
         plan, self._built = built.plan, built
         self._augmentation, steps = plan.augmentation, plan.augmentation.outline()
+        self._is_channels_first = plan.augmentation.is_channels_first()
         self._crops = plan.recipe.draws_window
         self._moves = self._crops or any(step.moves and not step.is_fixed for step in steps)
         if self._augmentation.joins():
@@ -38,6 +39,11 @@ class ViewMean:
 
     def __call__(self, output: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """`output` is `[views, samples, ...]`, and `keys` are the samples'."""
+        if self._is_channels_first and output.ndim == 5:
+            return np.moveaxis(self._mean(np.moveaxis(output, 2, -1), keys), -1, 1)
+        return self._mean(output, keys)
+
+    def _mean(self, output: np.ndarray, keys: np.ndarray) -> np.ndarray:
         if not tf.as_dtype(output.dtype).is_floating:
             raise ValueError(
                 f"gp.predict averages the views, but the model gives {output.dtype}. Let it give "
@@ -68,8 +74,9 @@ class ViewMean:
     @functools.cached_property
     def _frame(self) -> tuple[int, int]:
         """The size of the images that the model gets."""
-        image = self._built.augmented_spec["image"]
-        return image.shape[1], image.shape[2]
+        shape = self._built.augmented_spec["image"].shape
+        height, width = shape[2:] if self._is_channels_first else shape[1:3]
+        return height, width
 
     def _may_be_coordinates(self, shape: tuple[int, ...]) -> bool:
         """Where the data has any, only a score for each class is sure to be something else."""

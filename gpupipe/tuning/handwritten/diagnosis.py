@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
-from gpupipe.errors import DataError
+from gpupipe.errors import DataError, gist
 from gpupipe.tuning.handwritten import buffer_mistakes, order_mistakes, pixel_mistakes
 from gpupipe.tuning.handwritten.flow import flow_of
 from gpupipe.tuning.handwritten.python_draws import frozen_by_tracing
-from gpupipe.tuning.handwritten.running import gist, require_an_element
+from gpupipe.tuning.handwritten.running import require_an_element
 from gpupipe.tuning.handwritten.stages import Stage, WouldWrite, stages_of, state_kept
 from gpupipe.tuning.result import Mistake
 from gpupipe.tuning.running import Limits, OutOfTime

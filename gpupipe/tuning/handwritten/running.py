@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gpupipe.errors import DataError
+from gpupipe.errors import DataError, gist
 from gpupipe.tuning.handwritten.stages import KEEPING, Dataset, Stage
 from gpupipe.tuning.running import Limits, OutOfTime
 
@@ -62,13 +61,6 @@ def _fault(stage: Stage, limits: Limits) -> str | None:
         return f"raised an error: {gist(error)}"
     hint = " There are fewer samples than one batch." * bool(stage["drop_remainder"])
     return f"gives no elements, so the dataset is empty.{hint}"
-
-
-def gist(error: tf.errors.OpError) -> str:
-    """Its message, without TensorFlow's account of the nodes that it passed."""
-    text = re.sub(r"\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*|Error in user-defined .*?: ", "", error.message)
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    return lines[0] if lines else type(error).__name__
 
 
 def bytes_of(element: Any) -> int:

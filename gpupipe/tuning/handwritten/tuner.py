@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gpupipe.errors import DataError
+from gpupipe.errors import DataError, gist
 from gpupipe.tuning.consumers import Consume
 from gpupipe.tuning.handwritten.costs import Costs, costly_work
 from gpupipe.tuning.handwritten.diagnosis import diagnose
 from gpupipe.tuning.handwritten.knobs import Knob, is_open, knobs_of, prefetch_knob
 from gpupipe.tuning.handwritten.result import DatasetResult
-from gpupipe.tuning.handwritten.running import first_elements, gist, quick, rows_in
+from gpupipe.tuning.handwritten.running import first_elements, quick, rows_in
 from gpupipe.tuning.handwritten.stages import KEEPING, Dataset, Edit, Stage, state_kept
 from gpupipe.tuning.measure import steady_rate
 from gpupipe.tuning.result import Details, Measured, Mistake

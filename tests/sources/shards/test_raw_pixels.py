@@ -39,7 +39,7 @@ def test_stats_are_numpy_s(tmp_path):
 @pytest.mark.one_lane
 def test_a_missing_or_wrong_shape_is_said_at_once(tmp_path):
     path = records(tmp_path, IMAGES, height=6)
-    with pytest.warns(gp.PipelineWarning, match="shape="):
+    with pytest.raises(gp.DataError, match=r"shape=\(6, 8, 3\)"):
         gp.from_tfrecord(path)
     with pytest.raises(gp.DataError, match=r"144 bytes, but shape=\(6, 8, 1\) of uint8 takes 48"):
         gp.from_tfrecord(path, shape=(6, 8))
