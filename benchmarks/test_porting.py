@@ -16,10 +16,11 @@ FEATURES = {
     "label": tf.io.FixedLenFeature([], tf.int64),
 }
 SCAN = """
-import resource, sys, gpupipe as gp
+import re, sys, gpupipe as gp
 from benchmarks.test_porting import pixels
 gp.from_tfrecord(sys.argv[1], parse=pixels)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+# Not getrusage, whose peak a child inherits.
+print(int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) // 1024)
 """
 
 
@@ -80,7 +81,14 @@ def test_tensorflows_pixels_are_no_slower_than_by_hand(shard, fit, race, targets
     by_hand = tf.data.TFRecordDataset(str(shard)).repeat().map(prepare, AUTOTUNE).batch(BATCH)
     options = {"fit": "crop", "shorter": 256} if fit == "shorter" else {}
     ours = gp.from_tfrecord(shard).decode(224, like="tensorflow", **options).batch(BATCH)
-    rates = race({"tf.data": by_hand.prefetch(AUTOTUNE).__iter__, "gpupipe": stream(ours)})
+    host = ours.repeat().build().host_dataset(0).__iter__  # all that is left to do beside a GPU
+    rates = race(
+        {
+            "tf.data": by_hand.prefetch(AUTOTUNE).__iter__,
+            "gpupipe": stream(ours),
+            "its host half": host,
+        }
+    )
     targets({"like tensorflow": (rates["gpupipe"] / rates["tf.data"], 1)})
 
 
@@ -98,4 +106,4 @@ def test_auto_augment_beside_rand_augment(engine, race, targets):
     rates = race(
         {name: calls(each) for name, each in {"rand": gp.RandAugment(), **policies}.items()}
     )
-    targets({name: (rates[name] / rates["rand"], 1 / 1.5) for name in policies})
+    targets({name: (rates[name] / rates["rand"], 0.67) for name in policies})

@@ -4,6 +4,7 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 from PIL import Image
@@ -73,3 +74,29 @@ def test_clahe_beside_opencv(race):
                 yield {"image": np.stack(list(done))}
 
     race({"OpenCV, all cores": opencv, "xla": ours("xla"), "graph": ours("graph")}, 1)
+
+
+def test_positive_patches_cost_little_more_than_plain_ones(race, targets, report, scans, tmp_path):
+    y, x = np.ogrid[: FRAME[0], : FRAME[1]]
+    Image.fromarray(np.uint8(np.hypot(x - 1500, y - 1200) < 195)).save(tmp_path / "mask.png")
+    source = gp.from_files(sorted(scans.glob("*.png")), masks=[tmp_path / "mask.png"] * 16)
+    process, grown = psutil.Process(), []
+    before = process.memory_info().rss
+
+    def bursts(patch):
+        patches = source.shuffle().repeat().decode(PATCH, 1, "uint16", patch).echo(ECHO)
+        loader = patches.batch(BATCH).options(ram_budget="1GB").build()
+
+        def stream():
+            batches = iter(loader)
+            while True:
+                burst = itertools.islice(batches, 16 * ECHO // BATCH)
+                yield {"image": tf.concat([batch["image"][:, :1, :1] for batch in burst], 0)}
+                grown.append(process.memory_info().rss - before)
+
+        return stream
+
+    rates = race({"plain": bursts(gp.Patch()), "positive": bursts(gp.Patch(positive=0.3))}, 6)
+    report(f"  the process grew by at most {max(grown) / 1e6:,.0f} MB")
+    ratios = {"positive over plain": (rates["positive"] / rates["plain"], 0.8)}
+    targets(ratios | {"the budget over the growth": (1e9 / max(grown), 1)})

@@ -15,7 +15,7 @@ from gpupipe.base import arguments, lanes, limits
 from gpupipe.base.arguments import SizeLike
 from gpupipe.base.schema import COORDINATES, Schema
 from gpupipe.decoding.decoder import scale_of_target
-from gpupipe.decoding.options import DecodeOptions
+from gpupipe.decoding.options import DecodeOptions, checked_ranges
 from gpupipe.decoding.patches import Patch
 from gpupipe.device.augmentation import Augmentation
 from gpupipe.errors import DataError
@@ -304,6 +304,7 @@ class Pipeline:
         interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear",
         like: Literal["tensorflow"] | None = None,
         central: float | None = None,
+        value_range: tuple[float, float] | Sequence[tuple[float, float]] | None = None,
     ) -> Pipeline:
         """Decode each image on the host, turn it upright and bring it to one size.
 
@@ -334,11 +335,17 @@ class Pipeline:
                 ignored, unless the source has masks, boxes or targets.
             central: With `fit="crop"`: cut this share of the shorter side from the middle, and then
                 resize, as EfficientNet's evaluation does with 0.875.
+            value_range: `(low, high)`: the values that become 0 and 1, such as Hounsfield units or
+                decibels. NaN and a file's declared nodata become 0. A list gives a channel for each
+                range: of its own band, or of the only one. The pixels are then uint16 by default.
 
         Example:
             photos = gp.from_folder("photos").decode(224, fit=gp.RandomResizedCrop())
         """
         source, most = self._recipe.source, arguments.whole_number("max_pixels", max_pixels)
+        ranges, channels = checked_ranges(value_range, channels)
+        dtype = "uint16" if dtype is None and ranges else dtype
+        is_shown = not ranges and max_value is None
         unasked = (name for name, v in {"channels": channels, "dtype": dtype}.items() if v is None)
         decode = DecodeOptions.checked(
             size=size,
@@ -357,6 +364,8 @@ class Pipeline:
             interpolation=interpolation,
             like=like,
             central=central,
+            value_range=ranges,
+            ct_window=contents.own_ct_window(source, most) if is_shown else None,
             has_places=bool(source.objects or source.payload.keys() & _WITH_PLACES),
         )
         if not (decode.crop or decode.patch or "target" in self._recipe.source.payload):

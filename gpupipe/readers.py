@@ -37,6 +37,8 @@ def from_folder(
     mask_suffix: str = "",
     *,
     targets: Path | None = None,
+    image_suffix: str = "",
+    target_suffix: str = "",
 ) -> Pipeline:
     """Read a folder for each class, or one flat folder with no labels.
 
@@ -46,8 +48,15 @@ def from_folder(
         masks: A folder of masks, matched to the images by stem.
         mask_suffix: What a mask's stem has in addition, such as `"_mask"`.
         targets: A folder of second images, matched like masks, which become the batch's `target`.
+        image_suffix: What an image's stem has that its mask's or target's lacks, such as `"x4"`.
+            Only images with it are read.
+        target_suffix: What a target's stem has in addition, such as `"_HR"`.
+
+    Example:
+        pairs = gp.from_folder("small", targets="large", image_suffix="x4")
     """
-    return Pipeline(Recipe(folder_source(path, classes, masks, mask_suffix, targets)))
+    suffixes = image_suffix, target_suffix
+    return Pipeline(Recipe(folder_source(path, classes, masks, mask_suffix, targets, *suffixes)))
 
 
 def from_csv(

@@ -95,6 +95,7 @@ ON_BOTH_LANES = {
     "decoding/test_fallback.py*": 1,
     "decoding/test_jpeg.py*": 1,
     "decoding/test_like_tensorflow.py*": 2,
+    "decoding/test_measured_values.py*": 2,
     "decoding/test_plain_jpeg.py*": 3,
     "docs/test_porting.py::test_a_row*": 1,
     "decoding/test_tiff.py*": 1,
@@ -105,6 +106,7 @@ ON_BOTH_LANES = {
     "gpu/*": 1,
     "host/test_blocks.py::test_batches_draws*": 4,
     "host/test_positions.py::*dataset*": 1,
+    "host/test_positive_patches.py::*exact_share*": 2,
     "host/test_whole_images.py::test_a_disk_holds*": 1,
     "installs/*": 1,
     "plan/test_identity.py*": 1,
@@ -128,7 +130,6 @@ ON_BOTH_LANES = {
 # What `make test` leaves to `EVERY_TEST=1`, to end within half an hour on two slow cores. Every nth
 # case of a test stays, and with 0 none does.
 THINNED = {
-    "combinations/*::test_a_recipe*": 4,
     "decoding/test_plain_jpeg.py::test_it_gives_the_full*": 2,
     "host/test_auto_cache.py*": 2,
     "plan/test_state.py*": 2,

@@ -49,7 +49,9 @@ for _command in (
     app.command()(_command)
 
 # Arguments that the library's errors may suggest, but that have no command-line option.
-_PYTHON_ADVICE = re.compile(r"\b(classes|split|label_sep|max_value|max_pixels)=|\.labels\(")
+_PYTHON_ADVICE = re.compile(
+    r"\b(classes|split|label_sep|max_value|value_range|max_pixels)=|\.labels\("
+)
 # MemoryError is here because gpupipe raises it for a budget or cache that the user can change.
 _USAGE_ERRORS = (ValueError, TypeError, ImportError, OSError, MemoryError)
 _IN_USER_CODE = "in user code:"  # how TensorFlow starts an error from a function that it traces

@@ -123,12 +123,8 @@ class Codecs:
         try:
             pixels, orientation = fallback.decode_image(
                 data or self._read_again(self.entry, index),
-                channels=decode.channels,
-                dtype=decode.dtype,
-                max_value=decode.max_value,
-                max_pixels=decode.max_pixels,
-                unasked=decode.unasked,
-                notify=functools.partial(self._notify, self.entry, index),
+                decode.conversion,
+                functools.partial(self._notify, self.entry, index),
             )
         except (fallback.UnreadableImage, ImportError) as error:
             name = f"its {self.entry} {self.source.file(self.entry, int(index))}: "
@@ -165,11 +161,11 @@ class Codecs:
                 self._decode_mask(data, index)
             elif entry == "image" and is_tiff(data):
                 is_band = len(bands_among(self.source.payload)) > 1
-                own = replace(self.decode, channels=1) if is_band else self.decode
+                own = self.decode.of_band(0) if is_band else self.decode
                 replace(self, decode=own)._decode_image(data, index)  # noqa: SLF001
 
     def _notify(self, entry: str, index: int, text: str) -> None:
-        if (kind := re.sub(r"\d+", "", text)) not in self.said:
+        if (kind := re.sub(r"[\d.e+-]+", "", text)) not in self.said:
             self.said.add(kind)
             name = self.source.file(entry, int(index))
             name = name or f"the {entry} of {self.source.name(int(index))}"

@@ -21,7 +21,7 @@ from gpupipe.decoding.renumbering import renumber
 from gpupipe.decoding.resize import Cut
 from gpupipe.decoding.target import ONLY_ENLARGED, fit_target
 from gpupipe.sources.bands import bands_among
-from gpupipe.sources.reading import PROBLEM, Sample
+from gpupipe.sources.reading import PROBLEM, Sample, not_finite
 
 TRIES = "_tries"  # a sample's entry: the draws of its random crops
 # A sample's entry: the matrix that takes its boxes and keypoints into the decoded frame. They are
@@ -79,6 +79,7 @@ def _check_arrays(decode: DecodeOptions, given: Schema) -> None:
     if image.storage == "file":
         return
     is_pixels = image.dtype in (tf.uint8, tf.uint16) or image.dtype.is_floating
+    is_pixels |= image.dtype.is_integer and bool(decode.value_range or decode.max_value)
     channels = (*image.shape, 1)[2] if given.frame else None
     if channels is None or not is_pixels:
         raise ValueError(
@@ -86,7 +87,13 @@ def _check_arrays(decode: DecodeOptions, given: Schema) -> None:
             f"of channels, but each sample is {image.shape} of {image.dtype.name}. "
             "For features, leave decode out."
         )
-    if channels not in ((1, 2, 3, 4) if decode.is_picture else (decode.channels,)):
+    if len(ranges := decode.value_range) > 1:
+        if channels not in (1, len(ranges)):
+            raise ValueError(
+                f"The images have {channels} bands, but value_range lists {len(ranges)} ranges. "
+                "Give one for each band, or a single pair for them all."
+            )
+    elif channels not in ((1, 2, 3, 4) if decode.is_picture else (decode.channels,)):
         raise ValueError(
             f"The images have {channels} channels, but decode asks for {decode.channels}. "
             f"Give decode(channels={channels})."
@@ -149,6 +156,9 @@ class Decoder:
     def __call__(self, sample: Sample, mask_fill: int) -> Sample:
         """The decoded sample, with its `PROBLEM`."""
         sample, turn = dict(sample), None
+        if self._decode.value_range and PROBLEM in sample:  # under which NaN means no data
+            is_nan = tf.equal(sample[PROBLEM], not_finite("image"))
+            sample[PROBLEM] = tf.where(is_nan, "", sample[PROBLEM])
         tries = tf.unstack(sample.pop(TRIES)) if TRIES in sample else [None]
         if "mask" in sample and sample["mask"].dtype == tf.string:
             mask, turn, problem = self._codecs.mask(sample["mask"], sample["index"])
@@ -250,8 +260,10 @@ class Decoder:
     def _cut_bands(
         self, sample: Sample, entries: list[str], tries: tf.Tensor | None
     ) -> tuple[Cut, tf.Tensor]:
-        grey = replace(self._decode, channels=1)
-        cuts, problems = zip(*(self._whole(sample, each, grey) for each in entries), strict=True)
+        bands = (
+            self._whole(sample, each, self._decode.of_band(n)) for n, each in enumerate(entries)
+        )
+        cuts, problems = zip(*bands, strict=True)
         shapes = tf.stack([[*tf.unstack(tf.shape(c.pixels)[:2]), c.orientation] for c in cuts])
         agree = tf.reduce_all(tf.equal(shapes, shapes[0]))
         pixels = tf.cond(

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import arguments, limits
 from gpupipe.base.arguments import Size
+from gpupipe.decoding.libraries.fallback import Conversion
+from gpupipe.decoding.libraries.levels import Ranges
 from gpupipe.decoding.libraries.masks import Key, has_colours
+from gpupipe.decoding.libraries.stored_image import Window
 from gpupipe.decoding.patches import Patch
 from gpupipe.transforms.crops import RandomResizedCrop
 
@@ -38,6 +42,8 @@ class DecodeOptions:
     like: str | None = None
     central: float | None = None
     ignores_exif: bool = False
+    value_range: Ranges = ()  # one for all bands, or one for each channel
+    ct_window: Window | None = None  # the one that all of the source's CT slices are shown by
 
     @classmethod
     def checked(cls, **given: Any) -> DecodeOptions:
@@ -56,6 +62,8 @@ class DecodeOptions:
         scale = arguments.whole_number("target_scale", given["target_scale"])
         limits.check_size("decode's size", (size[0] * scale, size[1] * scale), channels)
         white, values = given["max_value"], given["mask_values"]
+        if white is not None and given["value_range"]:
+            raise ValueError("max_value and value_range both set the scale. Give only one.")
         if values is not None and (not isinstance(values, Mapping) or not values):
             raise TypeError(f"mask_values must be a dict like {{0: 0, 255: 1}}, not {values!r}.")
         return cls(
@@ -76,7 +84,24 @@ class DecodeOptions:
             like=arguments.one_of("like", given["like"], (None, "tensorflow")),
             central=_checked_central(given["central"], fit, given["shorter"]),
             ignores_exif=given["like"] is not None and not given["has_places"],
+            value_range=given["value_range"],
+            ct_window=given["ct_window"],
         )
+
+    @property
+    def conversion(self) -> Conversion:
+        scale = self.max_value, self.value_range, self.ct_window
+        return Conversion(self.channels, self.dtype, self.max_pixels, *scale, self.unasked)
+
+    def of_band(self, number: int) -> DecodeOptions:
+        """For an image that has a file for each band."""
+        own = self.value_range[number : number + 1] or self.value_range[:1]
+        return replace(self, channels=1, value_range=own)
+
+    @property
+    def suits_graph(self) -> bool:
+        """Whether TensorFlow's decoders can give it. A fourth range would be taken for alpha's."""
+        return self.is_picture and len(self.value_range) < 4 and self.dtype != "float32"
 
     @property
     def samples_once(self) -> bool:
@@ -108,6 +133,21 @@ class DecodeOptions:
     @property
     def crop(self) -> RandomResizedCrop | None:
         return self.fit if isinstance(self.fit, RandomResizedCrop) else None
+
+
+def checked_ranges(given: Any, channels: int | None) -> tuple[Ranges, int | None]:
+    """`decode`'s `value_range`, and its `channels`, which a list of ranges sets."""
+    if given is None:
+        return (), channels
+    is_list = (arguments.is_sequence(given) or np.ndim(given) == 2) and any(map(np.ndim, given))
+    ranges = tuple(arguments.pair("value_range", each) for each in (given if is_list else [given]))
+    if any(low == high for low, high in ranges):
+        raise ValueError(f"value_range needs low < high, but got {given!r}.")
+    if is_list and channels not in (None, len(ranges)):
+        raise ValueError(
+            f"value_range lists {len(ranges)} ranges, one for each channel. Leave channels out."
+        )
+    return ranges, len(ranges) if is_list else channels
 
 
 def _checked_shorter(shorter: Any, fit: Any, size: Size) -> int | None:

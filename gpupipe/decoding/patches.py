@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
 
 from gpupipe.base.arguments import Size, number
 from gpupipe.base.draws import Draws
+from gpupipe.decoding.positives import pick
 
 # Random windows tried before all are counted, which takes as long as decoding the image.
 _TRIES = 24
@@ -24,16 +26,25 @@ class Patch:
         min_foreground: The least share of a patch that is not background: by the mask if there is
             one, and else by the pixels. An image with no such window gives its best.
         background: The largest value that counts as background. For a mask it is a class number.
-            For pixels it is on the scale of `max_value`, or else of `dtype`; a number below 1 is a
-            share of white.
+            For pixels it is on the scale of `max_value` or `value_range`, or else of `dtype`; a
+            number below 1 is a share of white.
+        positive: This share of an image's patches is centred on a labelled object, by its mask or
+            else its boxes, if it has one. The rest show none where they can, and `min_foreground`
+            and `background` then go by the pixels.
+
+    Example:
+        lesions = gp.from_folder("scans", masks="masks").decode(256, fit=gp.Patch(positive=0.3))
     """
 
     min_foreground: float = 0.0
     background: float = 0.0
+    positive: float | None = None
 
     def __post_init__(self) -> None:
         for name, most in (("min_foreground", 1), ("background", math.inf)):
             object.__setattr__(self, name, number(f"Patch's {name}", getattr(self, name), 0, most))
+        if self.positive is not None:
+            object.__setattr__(self, "positive", number("Patch's positive", self.positive, 0, 1))
 
 
 @dataclass(frozen=True)
@@ -64,21 +75,32 @@ def grid(frame: tf.Tensor, size: Size, overlap: int) -> tf.Tensor:
 
 
 def corners_with_foreground(
-    planes: tf.Tensor, background: float, places: tf.Tensor, size: Size, least: float
+    planes: tf.Tensor,
+    places: tf.Tensor,
+    size: Size,
+    least: float,
+    background: float = 0,
+    avoided: tf.Tensor | None = None,
 ) -> tf.Tensor:
-    """For each row of `places`, any of the windows with a share of `least` above `background`."""
+    """For each row of `places`, any of the windows with a share of `least` above `background`.
+
+    Of those, it takes one with as few `avoided` pixels as can be.
+    """
     needed = math.ceil(least * size[0] * size[1] - 1e-6)
     tries = corners_at(places[:, :-1], tf.shape(planes)[:2], size)
 
     def is_foreground(values: tf.Tensor) -> tf.Tensor:
-        brightest = values[..., 0] if values.shape[2] == 1 else tf.reduce_max(values, 2)
-        return tf.greater(brightest, tf.constant(background, values.dtype))
+        if values.shape.rank == 3:
+            values = values[..., 0] if values.shape[2] == 1 else tf.reduce_max(values, 2)
+        return values if values.dtype.is_bool else values > tf.constant(background, values.dtype)
 
     def first_good(corners: tf.Tensor) -> tf.Tensor:
         def lacks(n: tf.Tensor) -> tf.Tensor:
             top, left = tf.unstack(corners[tf.minimum(n, _TRIES - 1)])
-            window = planes[top : top + size[0], left : left + size[1]]
-            return (n < _TRIES) & (tf.reduce_sum(tf.cast(is_foreground(window), tf.int32)) < needed)
+            window = np.s_[top : top + size[0], left : left + size[1]]
+            is_bad = tf.reduce_sum(tf.cast(is_foreground(planes[window]), tf.int32)) < needed
+            is_bad = is_bad if avoided is None else is_bad | tf.reduce_any(avoided[window])
+            return (n < _TRIES) & is_bad
 
         return tf.while_loop(lacks, lambda n: [n + 1], [0])[0]
 
@@ -86,10 +108,10 @@ def corners_with_foreground(
     found = tf.gather(tries, tf.minimum(turns, _TRIES - 1), batch_dims=1)
 
     def counted() -> tf.Tensor:
-        foreground = is_foreground(planes)
+        foreground = is_foreground(planes) | (needed == 0)
         rest = tf.cond(
             tf.reduce_any(foreground),
-            lambda: _among_all(foreground, places[:, -1], size, needed),
+            lambda: _among_all(foreground, places[:, -1], size, needed, avoided),
             lambda: found,
         )
         return tf.where(turns[:, None] < _TRIES, found, rest)
@@ -97,20 +119,31 @@ def corners_with_foreground(
     return tf.cond(tf.reduce_all(turns < _TRIES), lambda: found, counted)
 
 
-def _among_all(foreground: tf.Tensor, places: tf.Tensor, size: Size, needed: int) -> tf.Tensor:
+def _among_all(
+    foreground: tf.Tensor, places: tf.Tensor, size: Size, needed: int, avoided: tf.Tensor | None
+) -> tf.Tensor:
     """Count the foreground of every window that has any, and draw among those with enough."""
     start, stop = [], []
     for axis in (0, 1):
         lines = tf.cast(tf.where(tf.reduce_any(foreground, 1 - axis))[:, 0], tf.int32)
         start.append(tf.maximum(lines[0] - size[axis] + 1, 0))
         stop.append(lines[-1] + size[axis])
-    region = foreground[start[0] : stop[0], start[1] : stop[1]]
-    region = tf.pad(region, [[0, tf.maximum(size[a] - tf.shape(region)[a], 0)] for a in (0, 1)])
-    columns = _sums_of_rows(tf.cast(region, tf.int16 if size[0] < 2**15 else tf.int32), size[0])
-    counts = _sums_of_rows(tf.cast(tf.transpose(columns), tf.int32), size[1])  # [left, top]
-    is_good = tf.cast(counts >= tf.minimum(needed, tf.reduce_max(counts)), tf.int32)
-    lefts = _pick(tf.reduce_sum(is_good, 1)[None], places[None, :, 0])[0]
-    tops = _pick(tf.gather(is_good, lefts), places[:, 1:])[:, 0]
+
+    def in_each_window(flags: tf.Tensor) -> tf.Tensor:
+        """By its left and then its top."""
+        region = flags[start[0] : stop[0], start[1] : stop[1]]
+        region = tf.pad(region, [[0, tf.maximum(size[a] - tf.shape(region)[a], 0)] for a in (0, 1)])
+        columns = _sums_of_rows(tf.cast(region, tf.int16 if size[0] < 2**15 else tf.int32), size[0])
+        return _sums_of_rows(tf.cast(tf.transpose(columns), tf.int32), size[1])
+
+    counts = in_each_window(foreground)
+    is_good = counts >= tf.minimum(needed, tf.reduce_max(counts))
+    if avoided is not None:
+        shown = tf.where(is_good, in_each_window(avoided), tf.int32.max)
+        is_good = tf.equal(shown, tf.reduce_min(shown))
+    is_good = tf.cast(is_good, tf.int32)
+    lefts = pick(tf.reduce_sum(is_good, 1)[None], places[None, :, 0])[0]
+    tops = pick(tf.gather(is_good, lefts), places[:, 1:])[:, 0]
     return tf.stack([tops, lefts], 1) + start
 
 
@@ -121,9 +154,3 @@ def _sums_of_rows(values: tf.Tensor, count: int) -> tf.Tensor:
     halves = _sums_of_rows(values, count // 2)
     sums = halves[: -(count // 2)] + halves[count // 2 :]
     return sums[:-1] + values[count - 1 :] if count % 2 else sums
-
-
-def _pick(weights: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    """For each row of weights, the columns that lie at these shares of their sum."""
-    sums = tf.cumsum(tf.cast(weights, tf.float64), 1)
-    return tf.searchsorted(sums, tf.floor(tf.cast(places, tf.float64) * sums[:, -1:]), "right")

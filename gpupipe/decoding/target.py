@@ -28,9 +28,19 @@ def fit_target(
     scale, given = decode.target_scale, target if target.shape.rank == 3 else target[..., None]
     is_stored_alike = tf.equal(orientation, cut.orientation)
     undo = tf.gather(_UNDOING, cut.orientation)
-    turned = out_of_line(lambda: resize.upright(resize.upright(given, orientation), undo))
-    planes = tf.cond(is_stored_alike, lambda: given, turned)
-    frame, own = tf.cast(cut.frame, tf.int32), tf.shape(planes)[:2]
+    frame = tf.cast(cut.frame, tf.int32)
+
+    def turned_and_trimmed() -> tf.Tensor:
+        """Shrinking an image by a whole factor drops what is left over at its right and bottom."""
+        upright = resize.upright(given, orientation)
+        wanted = tf.where(cut.orientation > 4, frame[::-1], frame) * scale
+        spare = tf.shape(upright)[:2] - wanted
+        kept = tf.where(tf.reduce_all((spare >= 0) & (spare < scale)), wanted, wanted + spare)
+        return resize.upright(upright[: kept[0], : kept[1]], undo)
+
+    is_whole = tf.reduce_all(tf.equal(tf.shape(given)[:2] % scale, 0))
+    planes = tf.cond(is_stored_alike & is_whole, lambda: given, out_of_line(turned_and_trimmed))
+    own = tf.shape(planes)[:2]
     # A patch keeps its image's resolution, so a target of the same size would only be enlarged.
     times = tf.where((own[0] > frame[0]) | bool(decode.patch), scale, 1)
 

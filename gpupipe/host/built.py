@@ -24,6 +24,7 @@ from gpupipe.host.stages.bad_samples import SkippedSamples, report_known_faults
 from gpupipe.plan import profile, settings, shuffle_quality
 from gpupipe.plan.cache import Cache
 from gpupipe.plan.checks import checked, with_fitting_batch, with_its_own_shuffle
+from gpupipe.plan.lost_levels import require_levels
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.profile import Profile
 from gpupipe.plan.recipe import Recipe
@@ -111,6 +112,7 @@ def build(recipe: Recipe, seed: int, use_profile: bool = True) -> Built:
     speed, origins = settings.resolve(plan, given, tuned.settings if tuned else {})
     device, skipped = placement.find_device(speed.device), SkippedSamples(plan.source)
     report_known_faults(plan.source, plan.rows, skipped if plan.skips else None)
+    require_levels(plan)
 
     if recipe.caches_at_build:
         host = lanes.eagerly(lambda: with_filled_cache(plan, skipped, speed))

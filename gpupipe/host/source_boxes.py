@@ -60,10 +60,10 @@ class SourceBoxes:
                 )
         self._streamed: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         if (decode := plan.recipe.decode) is not None:
-            if decode.patch and decode.patch.min_foreground:
+            if decode.patch and (decode.patch.min_foreground or decode.patch.positive is not None):
                 raise ValueError(
-                    "source_boxes can't undo Patch(min_foreground=...), which depends on the "
-                    "pixels. Evaluate with a loader that leaves it out."
+                    "source_boxes can't undo Patch(min_foreground=...) or positive=, which depend "
+                    "on the pixels. Evaluate with a loader that leaves it out."
                 )
             codecs = Codecs(decode, plan.source, MaskFormat(tf.uint8), True, plan.skips)
             decoder = Decoder(

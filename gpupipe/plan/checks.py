@@ -22,6 +22,16 @@ def checked(plan: Plan) -> Plan:
         raise ValueError("The pipeline has no batch size. Add .batch(64), say, before build().")
     if recipe.decode is None and source.payload["image"].dtype == tf.string:
         raise ValueError("The images are encoded files. Add .decode(224), say, before batch().")
+    image, decode = source.payload["image"], recipe.decode
+    is_signed = (
+        image.dtype.is_integer and not image.dtype.is_unsigned and (image.shape.rank or 0) > 1
+    )
+    is_scaled = (decode.value_range or decode.max_value) if decode else recipe.maps
+    if is_signed and not is_scaled and source.has_table:
+        raise ValueError(
+            f"The images are {image.dtype.name}, whose white level is unknown. Say which values "
+            "become 0 and 1 with decode(size, value_range=(low, high))."
+        )
     if recipe.balance and (not recipe.can_shuffle_exactly or recipe.shuffle_kind == "buffer"):
         raise ValueError(
             "balance() draws samples from anywhere, which a stream or a shuffle buffer can't. "

@@ -18,9 +18,11 @@ import tensorflow as tf
 
 from gpupipe.decoding.codecs import MaskFormat
 from gpupipe.decoding.libraries import fallback, masks
+from gpupipe.decoding.libraries.dicom import WHOLE_CT
 from gpupipe.decoding.libraries.integrity import JPEG_MAGIC, PNG_MAGIC
 from gpupipe.decoding.libraries.masks import BLACK, Colour, Key
-from gpupipe.errors import DataError
+from gpupipe.decoding.libraries.stored_image import Window
+from gpupipe.errors import DataError, warn
 from gpupipe.sources import listing
 from gpupipe.sources.bands import bands_among
 from gpupipe.sources.reading import RowReader, all_over
@@ -85,6 +87,27 @@ def own_dtype(source: Source, max_pixels: int) -> str:
     return (
         "uint16" if any(kind.is_deep for kind in _kinds(source, max_pixels).values()) else "uint8"
     )
+
+
+def holds_only_pictures(source: Source, max_pixels: int) -> bool:
+    """Whether a PNG could hold its values as they are."""
+    if (stored := source.payload["image"].dtype) != tf.string:
+        return stored in (tf.uint8, tf.uint16)
+    return not any(kind.is_measured for kind in _kinds(source, max_pixels).values())
+
+
+def own_ct_window(source: Source, max_pixels: int) -> Window | None:
+    """One window for all CT slices, so that a tissue has the same value in each."""
+    if source.payload["image"].dtype != tf.string:
+        return None
+    windows = {kind.ct_window for kind in _kinds(source, max_pixels).values()} - {None}
+    if len(windows) < 2:
+        return next(iter(windows), None)
+    warn(
+        f"The CT slices of {source.location} state different windows, so all are read from -1024 "
+        "to 3071 HU. Give every loader of this job the same decode(value_range=(low, high))."
+    )
+    return WHOLE_CT
 
 
 @_once_for_each_source

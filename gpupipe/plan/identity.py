@@ -33,7 +33,8 @@ SPELLINGS: dict[type, tuple[str, str]] = {
     DecodeOptions: (
         "Decode",
         "size channels dtype fit antialias max_value on_error max_pixels mask_values annotated"
-        " target_scale has_target shorter interpolation unasked like central ignores_exif",
+        " target_scale has_target shorter interpolation unasked like central ignores_exif"
+        " value_range ct_window",
     ),
     Augmentation: ("Stage", "transforms fill rules views classes window_size given"),
     Fill: ("Fill", "mode value mask_value"),
@@ -48,7 +49,9 @@ def describe(value: Any, in_detail: bool = False) -> str:
     """
     each = functools.partial(describe, in_detail=in_detail)
     if isinstance(value, DecodeOptions):  # "stored" is the default's first spelling
-        value = dataclasses.replace(value, annotated=value.annotated or "stored", unasked=())
+        value = dataclasses.replace(
+            value, annotated=value.annotated or "stored", unasked=(), ct_window=None
+        )
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = dataclasses.fields(value)
         own = type(value).__name__, " ".join(field.name for field in fields)
@@ -145,7 +148,9 @@ def of_cache(plan: Plan) -> str:
     elif decode and recipe.whole_size:
         decode = dataclasses.replace(decode, size=recipe.whole_size, fit=RandomResizedCrop())
     framing: tuple[Any, ...] = (decode, augmentation.rules, augmentation.fill.mask_value)
-    framing += (decode and (decode.annotated, decode.unasked),)  # which `describe` leaves out
+    framing += (
+        decode and (decode.annotated, decode.unasked, decode.ct_window),
+    )  # which `describe` leaves out
     framing += (recipe.cache_quality, recipe.maps[: recipe.cached_maps])
     if recipe.cached_maps:  # their results hold the labels and the columns too
         framing += (recipe.label_mode, tuple(recipe.vectors.items()))

@@ -131,8 +131,15 @@ def target_decode(plan: Plan, decode: DecodeOptions) -> DecodeOptions:
     if not kinds:
         return decode
     image, target = kinds[-1]
-    if _bands(target) != _bands(image) or len(bands_among(plan.source.payload)) > 1:
+    is_other = _bands(target) != _bands(image) or len(bands_among(plan.source.payload)) > 1
+    if decode.value_range and (
+        is_other or (target.bits, target.is_picture) != (image.bits, image.is_picture)
+    ):
+        decode, is_other = replace(decode, value_range=()), True
+    if is_other:
         decode = replace(decode, channels=_bands(target))
+    if not (target.is_picture or decode.value_range or decode.max_value):
+        return replace(decode, dtype="float32", channels=_bands(target))
     return replace(decode, dtype="uint16") if target.bits > 8 >= image.bits else decode
 
 

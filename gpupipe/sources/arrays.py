@@ -149,11 +149,9 @@ def _check_images(images: np.ndarray) -> None:
             "images must be [samples, height, width, channels], [samples, height, width] or "
             f"[samples, features], and not empty; got {_summary(images)}."
         )
-    if (
-        images.ndim > 2
-        and images.dtype.kind != "f"
-        and images.dtype.name not in ("uint8", "uint16")
-    ):
+    is_known = images.dtype.kind == "f" or images.dtype.name in ("uint8", "uint16", "int16")
+    # Signed measurements wait for the `value_range` that `build` asks for.
+    if images.ndim > 2 and not is_known and images[:: len(images) // 8 + 1].min() >= 0:
         raise TypeError(
             f"images is {images.dtype.name}, whose white level is unknown. Convert it with "
             '.astype("uint8") for 0 to 255, "uint16" for 0 to 65535, or "float32" for 0 to 1.'

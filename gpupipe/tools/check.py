@@ -6,7 +6,7 @@ import hashlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -161,7 +161,8 @@ def _inspect(recipe: Recipe, row: int, read: Fetch) -> _Finding:
         return _Finding(row, source.defects[row])
     try:
         for entry, spec in source.payload.items():
-            if spec.dtype.is_floating and not np.isfinite(read(entry)).all():
+            takes_nan = entry == "image" and recipe.decode and recipe.decode.value_range
+            if spec.dtype.is_floating and not takes_nan and not np.isfinite(read(entry)).all():
                 raise UnreadableImage(not_finite(entry))
         image = read("image")
         encoded = isinstance(image, bytes)
@@ -180,21 +181,19 @@ def _inspect(recipe: Recipe, row: int, read: Fetch) -> _Finding:
     return _Finding(row, None, info, digest, mask_values, doubt, doubt_text)
 
 
-def _describe_file(recipe: Recipe, data: bytes, channels: int, is_image: bool = True) -> ImageInfo:
-    decode = recipe.decode
-    info = fallback.describe_image(data, max_pixels=_max_pixels(recipe))
+def _describe_file(recipe: Recipe, data: bytes, channels: int, entry: str = "image") -> ImageInfo:
+    decode, limit = recipe.decode, _max_pixels(recipe)
+    info = fallback.describe_image(data, max_pixels=limit)
+    wanted = decode.conversion if decode else fallback.Conversion(channels, "uint8", limit)
+    wanted = replace(wanted, channels=channels, ranges=wanted.ranges[:channels])
+    if entry == "target":
+        is_measured = not (info.is_picture or wanted.ranges or wanted.max_value)
+        wanted = replace(wanted, unasked=(), dtype="float32" if is_measured else wanted.dtype)
     # Only a conversion tells whether signed or float values are in range, and bands enough.
-    has_range = info.bits > 8 and info.format not in ("PNG", "DICOM")
+    has_range = info.bits > 16 or (info.bits > 8 and info.format not in ("PNG", "DICOM"))
     has_range |= info.bits > 8 and decode is not None and decode.refuses_deep_files
     if has_range or info.format == "TIFF" or channels not in (1, 3, 4):
-        fallback.decode_image(
-            data,
-            channels=channels,
-            dtype=decode.dtype if decode else "uint8",
-            unasked=decode.unasked if decode and is_image else (),
-            max_value=decode.max_value if decode else None,
-            max_pixels=_max_pixels(recipe),
-        )
+        fallback.decode_image(data, wanted)
     return info
 
 
@@ -207,7 +206,7 @@ def _check_further_files(recipe: Recipe, row: int, read: Fetch, image: ImageInfo
         *["target"] * bool(has_file and source.payload["image"].dtype == "string"),
     ]:
         try:
-            info = _describe_file(recipe, read(entry), 1, entry != "target")
+            info = _describe_file(recipe, read(entry), 1, entry)
         except (UnreadableImage, DataError) as error:
             reason = getattr(error, "reason", error)
             raise UnreadableImage(f"its {entry} {source.file(entry, row)}: {reason}") from error
@@ -215,7 +214,8 @@ def _check_further_files(recipe: Recipe, row: int, read: Fetch, image: ImageInfo
         if max(info.orientation, image.orientation) > 4:
             own, frame = (min(own), max(own)), (min(frame), max(frame))
         times = max(own[0] // frame[0], 1) if entry == "target" else 1
-        if own != (frame[0] * times, frame[1] * times) or (scale and times not in (1, scale)):
+        spare = [mine - whole * times for mine, whole in zip(own, frame, strict=True)]
+        if min(spare) < 0 or max(spare) >= times or (scale and times not in (1, scale)):
             raise UnreadableImage(
                 f"its {entry} is {info.width} x {info.height}, "
                 f"but the image is {image.width} x {image.height}"
@@ -223,7 +223,7 @@ def _check_further_files(recipe: Recipe, row: int, read: Fetch, image: ImageInfo
 
 
 def _describe_array(recipe: Recipe, image: np.ndarray) -> ImageInfo:
-    scaled = recipe.decode is not None and recipe.decode.max_value is None
+    scaled = recipe.decode and not (recipe.decode.max_value or recipe.decode.value_range)
     if scaled and image.dtype.kind == "f" and not 0 <= image.min() <= image.max() <= 1:
         raise UnreadableImage(OUT_OF_RANGE)
     height, width, channels = (*image.shape, 1, 1)[:3]

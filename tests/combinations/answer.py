@@ -27,6 +27,8 @@ WINDOWS = {
     "patch": ((12, 12), None),
 }
 PER_PIXEL = np.array([8, 10])  # levels of red and green
+BLUER = 20
+RANGES = [(0, 255), (0, 255), (-BLUER, 255 - BLUER)]
 
 
 def blue_of(number):
@@ -83,11 +85,13 @@ def check_row(recipe, row):
         corner = found.round()
         assert (corner >= 0).all() and (corner + extent <= (WIDTH, HEIGHT)).all(), corner
     slack = 7 if recipe.cache == "quality" else 3.5  # levels
-    slack += 8 * (recipe.resampling == "nearest")  # half a pixel, and again behind a cache
+    slack += 8 * (recipe.decoding == "nearest")  # half a pixel, and again behind a cache
 
-    def assert_shows(values, scale=1):
+    bluer = BLUER * (recipe.decoding == "value_range")
+
+    def assert_shows(values, scale=1, bluer=bluer):
         expected = np.dstack([(corner + places(scale)) * PER_PIXEL, np.zeros(values.shape[:2])])
-        expected[..., 2] = blue_of(number)
+        expected[..., 2] = blue_of(number) + bluer
         inner = slice(3 * scale, -3 * scale) if recipe.fit == "pad" else slice(scale, -scale)
         np.testing.assert_allclose(
             values[inner, scale:-scale], expected[inner, scale:-scale], atol=slack
@@ -109,7 +113,9 @@ def check_row(recipe, row):
         values = 255 - row["target"].astype(np.float64) * (255 if is_unit else 1)
         if recipe.target == "from a map" and recipe.map and recipe.cached_map:
             values[..., 1] = 255 - values[..., 1]
-        assert_shows(values, scale)
+        # A file like its image gets the same range, and is inverted. An array keeps its values.
+        stored = -bluer * (recipe.source == "files")
+        assert_shows(values, scale, bluer if recipe.target == "from a map" else stored)
     if recipe.mask:
         x, y = np.moveaxis(corner + places(), -1, 0)
         reach = 1.5 if recipe.fit == "random crop" else 0.01  # a cache resamples it twice

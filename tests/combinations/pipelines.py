@@ -106,7 +106,7 @@ def function(inverts, adds_target, name, measure):
 def pipeline(recipe, data, folder, shard):
     fits = {
         "random crop": gp.RandomResizedCrop(scale=(answer.CROP_SHARE,) * 2, ratio=(1, 1)),
-        "patch": gp.Patch(),
+        "patch": gp.Patch(positive=0.5 if recipe.positive else None),
     }
     made = data.shuffle().shard(shard, recipe.shards)
     if recipe.fit != "no decode":
@@ -115,8 +115,11 @@ def pipeline(recipe, data, folder, shard):
             fit=fits.get(recipe.fit, recipe.fit),
             on_error="skip" if recipe.skips else "raise",
             target_scale=2 if recipe.target == "twice the size" else 1,
-            like="tensorflow" if recipe.resampling == "tensorflow" else None,
-            interpolation="nearest" if recipe.resampling == "nearest" else "bilinear",
+            like="tensorflow" if recipe.decoding == "tensorflow" else None,
+            interpolation="nearest" if recipe.decoding == "nearest" else "bilinear",
+            **{"value_range": answer.RANGES, "dtype": "uint8"}
+            if recipe.decoding == "value_range"
+            else {},
         )
     adds_target = recipe.target == "from a map"
     if recipe.cached_map:

@@ -12,8 +12,9 @@ import numpy as np
 CHOICES = {
     "source": ("arrays", "files", "dataset", "records", "coco", "parsed"),
     "fit": ("no decode", "stretch", "crop", "pad", "random crop", "patch"),
+    "positive": (False, True),
     "cache": (None, "none kept", "some kept", "all kept", "memory", "device", "disk", "quality"),
-    "resampling": (None, "tensorflow", "nearest"),
+    "decoding": (None, "tensorflow", "nearest", "value_range"),
     "colour": (False, True),  # a shuffled Group, scaled pairs and ChannelsFirst
     "echo": (1, 2),
     "map": (False, True),
@@ -51,7 +52,8 @@ def can_be_written(r):
     is_stored_target = r.target in ("same size", "twice the size")
     return not (
         (r.fit == "no decode" and (r.source not in ("arrays", "dataset", "parsed") or r.skips))
-        or (r.fit == "no decode" and r.resampling)
+        or (r.fit == "no decode" and r.decoding)
+        or (r.positive and not (r.fit == "patch" and (r.mask or r.boxes)))
         or (r.source == "arrays" and r.skips)
         or (r.boxes and r.source in ("files", "records"))
         or (not r.boxes and r.source == "coco")

@@ -41,7 +41,7 @@ def read(pipeline, size=(64, 48), **options):
 
 def decoded(data, channels=3):
     options = {"channels": channels, "dtype": "uint8", "max_value": None, "max_pixels": 10**6}
-    return fallback.decode_image(data, **options)[0]
+    return fallback.decode_image(data, fallback.Conversion(**options))[0]
 
 
 def bands(count):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
 from gpupipe.decoding.libraries.fallback import (
+    Conversion,
     ImageInfo,
     UnreadableImage,
     decode_image,
@@ -28,9 +29,7 @@ DEEP = np.random.default_rng(1).integers(0, 65536, (5, 7, 4), np.uint16)
 
 
 def decode(data, channels=3, dtype="uint8", max_value=None, max_pixels=LIMIT):
-    return decode_image(
-        data, channels=channels, dtype=dtype, max_value=max_value, max_pixels=max_pixels
-    )[0]
+    return decode_image(data, Conversion(channels, dtype, max_pixels, max_value))[0]
 
 
 def saved(pixels, format, **options):
@@ -99,9 +98,7 @@ def test_real_files_look_as_in_pillow(real_data):
 def test_orientation_is_reported_and_not_applied(format, orientation):
     exif = Image.Exif()
     exif[274] = orientation
-    pixels, found = decode_image(
-        saved(RGB, format, exif=exif), channels=3, dtype="uint8", max_value=None, max_pixels=LIMIT
-    )
+    pixels, found = decode_image(saved(RGB, format, exif=exif), Conversion(3, "uint8", LIMIT))
     assert found == (orientation if 1 <= orientation <= 8 else 1)
     np.testing.assert_array_equal(pixels, Image.open(io.BytesIO(FILES[format])))
 
@@ -281,7 +278,7 @@ def dicom(frames, interpretation="MONOCHROME2", **tags):
 
 
 def test_dicom_rules():
-    frames = [[[100, 120, 200, 600]], [[1, 2, 3, 4]]]
+    frames = [[[100, 120, 200, 600]]]
     window = {"WindowCenter": [-749.5, 0], "WindowWidth": [101, 9]}
     rescale = {"RescaleSlope": 2, "RescaleIntercept": -1000}
     for data, max_value, expected in [

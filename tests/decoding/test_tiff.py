@@ -9,7 +9,12 @@ import pytest
 import tifffile
 from PIL import Image
 
-from gpupipe.decoding.libraries.fallback import UnreadableImage, decode_image, decode_mask
+from gpupipe.decoding.libraries.fallback import (
+    Conversion,
+    UnreadableImage,
+    decode_image,
+    decode_mask,
+)
 
 VALUES = np.random.default_rng(0).integers(0, 101, (21, 35, 64))
 
@@ -22,14 +27,8 @@ def tiff(values, **options):
 
 def read(data, channels, max_value=None, dtype="uint8"):
     notes = []
-    pixels, _ = decode_image(
-        data,
-        channels=channels,
-        dtype=dtype,
-        max_value=max_value,
-        max_pixels=10**6,
-        notify=notes.append,
-    )
+    wanted = Conversion(channels, dtype, 10**6, max_value)
+    pixels, _ = decode_image(data, wanted, notes.append)
     return pixels, notes
 
 
@@ -66,12 +65,12 @@ WITHOUT_THE_EXTRA = """
 import pickle, sys
 sys.modules["imagecodecs"] = None
 sys.modules["tensorflow"] = sys.modules["sys"]  # only imported, and slow
-from gpupipe.decoding.libraries.fallback import decode_image
+from gpupipe.decoding.libraries.fallback import Conversion, decode_image
 results = {}
 for name, bands, data in pickle.load(sys.stdin.buffer):
     try:
         options = dict(channels=bands, dtype="uint8", max_value=255, max_pixels=10**6)
-        results[name] = decode_image(data, **options)[0]
+        results[name] = decode_image(data, Conversion(**options))[0]
     except ImportError as error:
         results[name] = str(error)
 pickle.dump(results, sys.stdout.buffer)

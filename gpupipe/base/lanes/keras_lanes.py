@@ -91,7 +91,10 @@ def build_for_replicas(model: Model, data: Any) -> None:
     """Keras 3 can't make its variables inside a replica's step."""
     if KERAS_3:
         with model.distribute_strategy.scope():
-            private(model, "_symbolic_build")(data_batch=data)
+            if model.compiled:
+                private(model, "_symbolic_build")(data_batch=data)
+            elif not model.built:  # Keras's own way needs an optimizer, even to predict
+                model(keras.utils.unpack_x_y_sample_weight(data)[0])
 
 
 def step_counter(model: Model, kind: str) -> tf.Variable | None:

@@ -13,7 +13,7 @@ from gpupipe.decoding import resize
 from gpupipe.decoding.graph import jpeg, png
 from gpupipe.decoding.graph.pixels import convert, with_ink_shown
 from gpupipe.decoding.libraries.integrity import JPEG_MAGIC
-from gpupipe.decoding.options import DecodeOptions
+from gpupipe.decoding.options import WHOLE, DecodeOptions
 from gpupipe.decoding.resize import Cut
 
 # An antialiased random crop is reduced in the decoder only while that leaves this factor.
@@ -30,7 +30,7 @@ def decoder(decode: DecodeOptions) -> Callable[[tf.Tensor, tf.Tensor | None], Cu
 
 
 def _image(decode: DecodeOptions, data: tf.Tensor, tries: tf.Tensor | None) -> Cut:
-    if not decode.is_picture or (decode.channels == 4 and "channels" in decode.unasked):
+    if not decode.suits_graph or (decode.channels == 4 and "channels" in decode.unasked):
         return declined(decode)
     is_jpeg = tf.equal(tf.strings.substr(data, 0, 3), JPEG_MAGIC)
     as_png = bridge.out_of_line(lambda: _png(decode, data, tries))
@@ -49,8 +49,10 @@ def _jpeg(decode: DecodeOptions, data: tf.Tensor, tries: tf.Tensor | None) -> Cu
     def window() -> Cut:
         corner, extent = resize.window(decode, frame, orientation, tries)
         if decode.has_target or decode.patch or (decode.samples_once and not decode.crop):
-            part = (tf.zeros([2]), frame) if decode.shorter else (corner, extent)
-            pixels = jpeg.exact_window(decode, data, frame, *part)
+            if decode.shorter or decode.fit in ("stretch", "pad", WHOLE):
+                pixels = jpeg.whole(decode, data)
+            else:
+                pixels = jpeg.exact_window(decode, data, frame, corner, extent)
             return Cut(convert(decode, pixels), frame, corner, extent, orientation)
         least = resize.stored_size(decode, frame, orientation)
         if decode.samples_once:
@@ -79,7 +81,7 @@ def png_pixels(decode: DecodeOptions, data: tf.Tensor, header: png.Header) -> tf
     # libpng's own conversions use other weights for grey, and cut 16 bits without rounding.
     colors = max(decode.channels, 3)
     counts = sorted({1 if decode.channels == 1 else colors, colors, 4})
-    if decode.like and (decode.dtype, decode.max_value) == ("uint8", None):
+    if decode.like and decode.dtype == "uint8" and not (decode.max_value or decode.value_range):
         return tf.io.decode_png(data, decode.channels)
     types = [tf.uint8] if decode.refuses_deep_files else [tf.uint8, tf.uint16]
     ways = [functools.partial(decoded, dtype, count) for dtype in types for count in counts]

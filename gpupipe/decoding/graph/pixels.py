@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import numpy as np
 import tensorflow as tf
 
 from gpupipe.decoding.libraries.fallback import HIDDEN_INK, PLAIN_GROUND
+from gpupipe.decoding.libraries.levels import HOW_TO_SCALE
 from gpupipe.decoding.options import DecodeOptions
 from gpupipe.transforms.color import luma
 
-OUT_OF_RANGE = "its values lie outside 0 to 1; say which is white with decode(max_value=...)"
+OUT_OF_RANGE = f"its values lie outside 0 to 1; {HOW_TO_SCALE}"
 
 
 def convert(decode: DecodeOptions, pixels: tf.Tensor, are_bands: bool = False) -> tf.Tensor:
@@ -18,8 +20,11 @@ def convert(decode: DecodeOptions, pixels: tf.Tensor, are_bands: bool = False) -
     color = pixels[..., :-1] if stored in (2, 4) and is_picture else pixels
     own_white = pixels.dtype.max if pixels.dtype.is_integer else 1.0
     white = decode.max_value or own_white
-    color = _scale(color, min(white, 255) if pixels.dtype == tf.uint8 else white, dtype)
-    if not is_picture:
+    if decode.value_range:
+        color = _within(color, np.array(decode.value_range, np.float64), dtype)
+    else:
+        color = _scale(color, min(white, 255) if pixels.dtype == tf.uint8 else white, dtype)
+    if not is_picture or len(decode.value_range) > 1:
         return color
     if decode.channels == 1 and color.shape[2] == 3:
         color = tf.cast(luma(tf.cast(color, tf.float32)) + 0.5, dtype)
@@ -65,9 +70,18 @@ def _scale(pixels: tf.Tensor, white: float, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(values * dtype.max / white + 0.5, dtype)
 
 
+def _within(pixels: tf.Tensor, ranges: np.ndarray, dtype: tf.DType) -> tf.Tensor:
+    """`levels.levels`, in the graph."""
+    (low, high), values = ranges.T, tf.cast(pixels, tf.float64)
+    exact = (tf.minimum(tf.maximum(values, low), high) - low) * dtype.max / (high - low)
+    if pixels.dtype.is_floating:
+        exact = tf.where(tf.math.is_nan(values), np.float64(0), exact)
+    return tf.cast(exact + 0.5, dtype)
+
+
 def range_problem(decode: DecodeOptions, pixels: tf.Tensor) -> tf.Tensor:
     """Floats outside 0 to 1 would be clipped, which nobody asked for."""
-    if not pixels.dtype.is_floating or decode.max_value is not None:
+    if not pixels.dtype.is_floating or decode.max_value or decode.value_range:
         return tf.constant("")
     outside = (tf.reduce_min(pixels) < 0) | (tf.reduce_max(pixels) > 1)
     return tf.where(outside, OUT_OF_RANGE, "")

@@ -84,7 +84,10 @@ def decoded(
     names = ["image", PROBLEM, *[FRAME] * notes_frame]
 
     def plainly() -> list[tf.Tensor]:
-        pixels = jpeg.cut_window(decode, sample["image"], corner, extent)
+        if decode.fit == "stretch":
+            pixels = jpeg.whole(decode, sample["image"])
+        else:
+            pixels = jpeg.cut_window(decode, sample["image"], corner, extent)
         if decode.crop:
             image = resize.bilinear(pixels, decode.size)
         else:

@@ -14,13 +14,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpupipe.decoding.libraries.dicom import is_dicom, read_dicom
+from gpupipe.decoding.libraries import levels
+from gpupipe.decoding.libraries.dicom import Reading, is_dicom, read_dicom
 from gpupipe.decoding.libraries.masks import Key, mask_of
 from gpupipe.decoding.libraries.pillow_reader import identify, pillow_frame, read_with_pillow
-from gpupipe.decoding.libraries.stored_image import StoredImage, UnreadableImage
+from gpupipe.decoding.libraries.stored_image import NO_VOLUMES, StoredImage, UnreadableImage, Window
 from gpupipe.decoding.libraries.tiff import is_tiff, read_tiff, tiff_frame
 
 _LUMA = (19595, 38470, 7471)  # ITU-R 601, in 65536ths
+LOST = "it comes out all"
 _HEAD_BYTES = 1 << 18
 # The shares of the clearest pixels, and of the others, that have the ground's hidden colour.
 PLAIN_GROUND, HIDDEN_INK = 0.9, 0.5
@@ -38,6 +40,7 @@ class ImageInfo:
     channels: int
     bits: int
     orientation: int = 1  # EXIF's
+    is_picture: bool = True  # and not signed or float measurements
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,25 @@ class Kind:
     is_deep: bool
     pixels: int = 0
     doubt: str = ""  # why its channels must be given
+    ct_window: Window | None = None
+    is_measured: bool = False  # signed, float, or with a scale of its own
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What to make of a file's values."""
+
+    channels: int
+    dtype: str  # "float32" keeps measurements as they are
+    max_pixels: int
+    max_value: float | None = None  # the stored value that becomes white, in place of the format's
+    ranges: levels.Ranges = ()
+    ct_window: Window | None = None
+    unasked: Collection[str] = ()  # of "channels" and "dtype", to which nothing may then be lost
 
 
 def kind_of(data: bytes, *, max_pixels: int) -> Kind:
-    return _kind(_read(data, max_pixels, None, windowed=False))
+    return _kind(_read(data, max_pixels, None, "stored"))
 
 
 def _kind(image: StoredImage) -> Kind:
@@ -61,7 +79,13 @@ def _kind(image: StoredImage) -> Kind:
         "read them as bands, or channels=1 for the first page alone"
     )
     channels = image.planes if image.planes > 1 else count if image.colours else 3
-    return Kind(channels, image.bits > 8, height * width, doubt * (image.planes > 1))
+    if image.planes == 1:
+        doubt = (
+            f"it holds {image.frames} slices or frames{NO_VOLUMES}, or give decode(channels=3) "
+            "for the first alone"
+        ) * (image.frames > 1)
+    is_measured = image.format == "DICOM" or not image.is_picture
+    return Kind(channels, image.bits > 8, height * width, doubt, image.ct_window, is_measured)
 
 
 def frame_of(read: Callable[[int], bytes]) -> tuple[int, int, int]:
@@ -78,44 +102,89 @@ def frame_of(read: Callable[[int], bytes]) -> tuple[int, int, int]:
 
 
 def decode_image(
-    data: bytes,
-    *,
-    channels: int,
-    dtype: str,
-    max_value: float | None,
-    max_pixels: int,
-    unasked: Collection[str] = (),
-    notify: Callable[[str], None] = lambda text: None,
+    data: bytes, conversion: Conversion, notify: Callable[[str], None] = lambda text: None
 ) -> tuple[np.ndarray, int]:
-    """Pixels [H, W, channels] in the stored frame, and the EXIF orientation, 1 to 8.
+    """Pixels [H, W, channels] in the stored frame, and the EXIF orientation, 1 to 8."""
+    image = read_for(data, conversion)
+    return pixels_of(image, conversion, notify), image.orientation
 
-    `max_value` is the stored value that becomes white, in place of the format's own (and of a
-    DICOM's window). Pixels span the whole range of `dtype`. `notify` is told what is left out.
-    Nothing may be lost to a `channels` or `dtype` that is among the `unasked`.
-    """
-    image = _read(data, max_pixels, channels, windowed=max_value is None)
+
+def read_for(data: bytes, wanted: Conversion) -> StoredImage:
+    reading: Reading = "measured" if wanted.ranges else "stored" if wanted.max_value else "shown"
+    image = _read(data, wanted.max_pixels, wanted.channels, reading, wanted.ct_window)
+    if len(wanted.ranges) > 1 and image.planes > 1:
+        raise UnreadableImage(
+            f"it has {image.planes} pages, but value_range lists {len(wanted.ranges)} ranges. If "
+            f"they are bands, give a range for each{NO_VOLUMES}"
+        )
+    return image
+
+
+def pixels_of(image: StoredImage, wanted: Conversion, notify: Callable[[str], None]) -> np.ndarray:
+    """They span the whole range of an unsigned `dtype`. `notify` is told what is left out."""
+    channels, dtype, unasked = wanted.channels, wanted.dtype, wanted.unasked
     _require_no_loss(_kind(image), channels, dtype, unasked)
     if image.unread:
         notify(image.unread)
-    colour, alpha = _chosen_bands(image, channels, notify)
+    if len(wanted.ranges) > 1:
+        colour, alpha = _bands_for_ranges(image, channels), None
+    else:
+        colour, alpha = _chosen_bands(image, channels, notify)
     if "channels" in unasked and channels == 4 > colour.shape[2] and alpha is None:
         raise UnreadableImage("it is a picture, where the other files have 4 bands")
-    _require_finite(colour)
     if alpha is not None and channels < 4:
         colour = _with_ink_shown(colour, alpha, image.white)
-    top = np.iinfo(dtype).max
-    pixels = _scale(colour, _white(image, colour, max_value), dtype)
-    if image.inverted:
-        pixels = top - pixels
+    if dtype == "float32":
+        return np.broadcast_to(
+            levels.own_values(image, colour), (*colour.shape[:2], channels)
+        ).copy()
+    pixels = levels.levels(image, colour, dtype, wanted.max_value, wanted.ranges)
+    if wanted.max_value or wanted.ranges or pixels.itemsize < colour.itemsize:
+        _notify_if_lost(image, colour, pixels, notify)
     if channels == 1 and pixels.shape[2] == 3:
         weighted = sum(pixels[..., [i]].astype(np.uint32) * np.uint32(_LUMA[i]) for i in range(3))
         pixels = np.right_shift(weighted + 0x8000, 16).astype(dtype)
     elif channels > 1 and pixels.shape[2] == 1:
         pixels = np.repeat(pixels, 3, axis=2)
     if pixels.shape[2] < channels:
-        opaque = np.full(pixels.shape[:2], top, dtype)
-        pixels = np.dstack([pixels, opaque if alpha is None else _scale(alpha, image.white, dtype)])
-    return np.ascontiguousarray(pixels), image.orientation
+        opaque = np.full(pixels.shape[:2], np.iinfo(dtype).max, dtype)
+        cover = opaque if alpha is None else levels.scaled(alpha, (0, image.white), dtype)
+        pixels = np.dstack([pixels, cover])
+    return np.ascontiguousarray(pixels)
+
+
+def _notify_if_lost(
+    image: StoredImage, colour: np.ndarray, pixels: np.ndarray, notify: Callable[[str], None]
+) -> None:
+    """Where an image with several values has become nothing but black and white."""
+    top = np.iinfo(pixels.dtype).max
+
+    def has_greys(some: np.ndarray) -> bool:
+        return bool(((some > top // 250) & (some < top)).any())
+
+    if has_greys(pixels[::8, ::8]) or has_greys(pixels):
+        return
+    is_known = np.isfinite(colour)
+    if image.missing is not None:
+        is_known &= ~image.missing[..., : colour.shape[2]]
+    if len(values := np.unique(colour[is_known])) > 2:
+        shade = "white" if (pixels == top).mean() > 0.5 else "black"
+        notify(
+            f"{LOST} {shade}, since its values run from {values[0]:g} to {values[-1]:g}. Say "
+            "which become 0 and 1 with decode(value_range=(low, high))"
+        )
+
+
+def _bands_for_ranges(image: StoredImage, count: int) -> np.ndarray:
+    values = _colours(image)
+    if values.shape[2] in (2, 4) and values.shape[2] != count and image.colours is None:
+        values = values[..., :-1]  # alpha
+    if values.shape[2] not in (1, count):
+        raise UnreadableImage(
+            f"it has {values.shape[2]} bands, but value_range lists {count} ranges; give one for "
+            "each band, or a single pair for them all"
+        )
+    return values
 
 
 def _require_no_loss(kind: Kind, channels: int, dtype: str, unasked: Collection[str]) -> None:
@@ -191,27 +260,33 @@ def decode_mask(
 
 
 def stored_mask(data: bytes, *, max_pixels: int) -> StoredImage:
-    image = _read(data, max_pixels, None, windowed=False)
-    _require_finite(image.values)
+    image = _read(data, max_pixels, None, "stored")
+    levels.require_finite(image.values)
     return image
 
 
 def describe_image(data: bytes, *, max_pixels: int) -> ImageInfo:
     """Decode all of an image, and say what it is."""
-    image = _read(data, max_pixels, None, windowed=True)
-    _require_finite(image.values)
+    image = _read(data, max_pixels, None, "shown")
     height, width, channels = _colours(image).shape
-    return ImageInfo(image.format, height, width, channels, image.bits, image.orientation)
+    own = image.bits, image.orientation, image.is_picture
+    return ImageInfo(image.format, height, width, channels, *own)
 
 
-def _read(data: bytes, max_pixels: int, channels: int | None, *, windowed: bool) -> StoredImage:
+def _read(
+    data: bytes,
+    max_pixels: int,
+    channels: int | None,
+    reading: Reading,
+    ct_window: Window | None = None,
+) -> StoredImage:
     if not data:
         raise UnreadableImage("the file is empty")
     _ignore_reader_warnings()
     name = "DICOM" if is_dicom(data) else "TIFF" if is_tiff(data) else identify(data)
     with _explained(name):
         if name == "DICOM":
-            return read_dicom(data, max_pixels, windowed=windowed)
+            return read_dicom(data, max_pixels, reading, ct_window)
         if name == "TIFF":
             return read_tiff(data, max_pixels, channels)
         return read_with_pillow(data, name, max_pixels)
@@ -230,40 +305,8 @@ def _explained(name: str) -> Iterator[None]:
         raise UnreadableImage(f"corrupt or unsupported {name}: {detail}") from error
 
 
-def _require_finite(values: np.ndarray) -> None:
-    if values.dtype.kind == "f" and not np.isfinite(values).all():
-        raise UnreadableImage(f"contains {'NaN' if np.isnan(values).any() else 'infinity'}")
-
-
 def _colours(image: StoredImage) -> np.ndarray:
     return image.values if image.palette is None else image.palette[image.values[..., 0]]
-
-
-def _white(image: StoredImage, colour: np.ndarray, max_value: float | None) -> float:
-    if max_value is not None:
-        return min(image.white, max_value) if colour.dtype == np.uint8 else max_value
-    if colour.dtype not in (np.uint8, np.uint16):
-        low, high = colour.min(), colour.max()
-        if low < 0 or high > image.white:
-            raise UnreadableImage(
-                f"its values run from {low:g} to {high:g}, outside 0 to {image.white:g}; "
-                "say which is white with decode(max_value=...), and those under 0 become black"
-            )
-    return image.white
-
-
-def _scale(values: np.ndarray, white: float, dtype: str) -> np.ndarray:
-    top = np.iinfo(dtype).max
-    if values.dtype == dtype and white == top:
-        return values
-
-    def scaled(numbers: np.ndarray) -> np.ndarray:
-        exact = np.clip(numbers.astype(np.float64), 0, white) * top / white
-        return (exact + 0.5).astype(dtype)
-
-    if values.dtype in (np.uint8, np.uint16):  # a lookup table avoids a float copy of the image
-        return scaled(np.arange(np.iinfo(values.dtype).max + 1))[values]
-    return scaled(values)
 
 
 def _ignore_reader_warnings() -> None:

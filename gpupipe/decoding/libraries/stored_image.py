@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from gpupipe.base import limits
 
+NO_VOLUMES = ". Volumes and video aren't read, so save each slice or frame as a file of its own"
+
 
 class UnreadableImage(Exception):
     """The bytes are no usable image. The text is the reason, without the file's name."""
+
+
+class Window(NamedTuple):
+    """A DICOM's, which says how its values are shown."""
+
+    centre: float
+    width: float
+    function: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +38,14 @@ class StoredImage:
     lossy: bool = False
     unread: str = ""  # what else the file holds, in words for a warning
     planes: int = 1  # further grey pages like it, which may be bands or slices, and this one
+    frames: int = 1  # the same in colour, where the file holds nothing else
+    missing: np.ndarray | None = None  # bool [H, W, 1 or C]: what it declares as padding or no data
+    ct_window: Window | None = None  # for a CT slice: what it is shown by
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether its type has a black and a white. Signed and float values are measurements."""
+        return self.values.dtype in (np.uint8, np.uint16) or self.format == "DICOM"
 
 
 def check_size(height: int, width: int, max_pixels: int, bands: int = 1) -> None:

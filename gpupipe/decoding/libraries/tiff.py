@@ -19,6 +19,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
 from gpupipe.decoding.libraries.pillow_reader import read_first_page
 from gpupipe.decoding.libraries.stored_image import StoredImage, UnreadableImage, check_size
+from gpupipe.decoding.libraries.tiff_axes import layout_of
 from gpupipe.errors import import_extra
 
 _MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"II\0*", b"MM*\0")
@@ -28,7 +29,6 @@ _JPEGS = (COMPRESSION.JPEG, COMPRESSION.OJPEG)
 _OWN_COMPRESSIONS = (1, 8, 32773, 32946, 34925)  # tifffile's: none, Deflate, PackBits and LZMA
 # Fax, LZW, JPEG, Deflate, PackBits, ThunderScan, LZMA and Zstandard.
 _PILLOW_COMPRESSIONS = (1, 2, 3, 4, 5, 6, 7, 8, 32771, 32773, 32809, 32946, 34925, 50000)
-_MOST_BANDS = 64  # for telling an array's bands from its width
 
 # tifffile logs damaged metadata without the file's name. With no handler, Python would print it.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
@@ -39,8 +39,9 @@ def is_tiff(data: bytes) -> bool:
 
 
 def read_tiff(data: bytes, max_pixels: int, channels: int | None) -> StoredImage:
-    """The first page, or all those of its size if `channels` asks for their bands."""
-    with tifffile.TiffFile(io.BytesIO(data)) as file:
+    """The first page, or all those of its size if the file or `channels` makes them one image."""
+    # An OME file may name others, which are no part of this sample.
+    with tifffile.TiffFile(io.BytesIO(data), _multifile=False) as file:
         if not file.pages:
             raise UnreadableImage("truncated TIFF: it has no pages")
         first = _picture(file)
@@ -54,16 +55,16 @@ def read_tiff(data: bytes, max_pixels: int, channels: int | None) -> StoredImage
         pages = [first, *(page for page in others if not (page.is_reduced or page.is_mask))]
         alike = [page for page in pages if (page.shaped, page.dtype) == (first.shaped, first.dtype)]
         bands = len(alike) * first.samplesperpixel
-        # Given [height, width, 5] and no more, tifffile itself saves each row as a page.
-        narrow = first.imagewidth <= min(_MOST_BANDS, len(alike) - 1, first.imagelength - 1)
-        in_rows = file.is_shaped and narrow and bands == len(alike) and bands != channels
+        layout = layout_of(file, len(alike), channels)
         asked = bands == channels or (channels not in (None, 1, 3, 4) and bands > 1)
-        used = alike if in_rows or asked else [first]
-        check_size(
-            first.imagelength * len(used), first.imagewidth, max_pixels, first.samplesperpixel
-        )
+        used = alike if layout or asked else [first]
+        if layout == "rows":
+            check_size(len(used), first.imagelength, max_pixels, first.imagewidth)
+        else:
+            rows = first.imagelength * len(used)
+            check_size(rows, first.imagewidth, max_pixels, first.samplesperpixel)
         planes = [_values(page, data) for page in used]
-        values = np.stack(planes)[..., 0] if in_rows else np.dstack(planes)
+        values = np.stack(planes)[..., 0] if layout == "rows" else np.dstack(planes)
         return _described(file, first, values, len(used), len(pages), len(alike))
 
 
@@ -125,7 +126,21 @@ def _described(
         lossy=page.compression in _JPEGS,
         unread=lost + hint * (alike > used) if used < pages else "",
         planes=alike if values.shape[2] == 1 and bits > 1 else 1,
+        frames=alike if used == 1 and alike == pages else 1,
+        missing=_no_data(page, values),
     )
+
+
+def _no_data(page: Any, values: np.ndarray) -> np.ndarray | None:
+    """Where the values are what GDAL's tag declares as no data."""
+    try:
+        declared = float(page.tags.valueof("GDAL_NODATA").replace(",", "."))
+    except (AttributeError, ValueError):
+        return None
+    if values.dtype.kind != "f":
+        return values == declared
+    with np.errstate(over="ignore"):  # the lowest float32 is often written with too few digits
+        return np.isnan(values) | np.isclose(values, values.dtype.type(declared), 1e-6, 0)
 
 
 def _values(page: Any, data: bytes) -> np.ndarray:

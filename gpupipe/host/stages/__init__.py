@@ -30,11 +30,13 @@ from gpupipe.host.stages.blocks import Blocks, InBlocks, VisitBlocks
 from gpupipe.host.stages.decode import CheckSizes, Decode
 from gpupipe.host.stages.echo import Echo
 from gpupipe.host.stages.order import Order, ShuffleBuffer, SkipDelivered, Visit, WindowDraws
+from gpupipe.host.stages.patch_places import PatchPlaces
 from gpupipe.host.stages.service import OnService
 from gpupipe.host.stages.user_map import CachedMap, Map
 from gpupipe.plan import contents, probe
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
+from gpupipe.sources.detection.masks import VOID
 from gpupipe.sources.reading import DatasetStream
 
 
@@ -207,8 +209,12 @@ def _decode(plan: Plan, options: DecodeOptions, payload: Schema) -> Decode:
 
 
 def _cut_patches(plan: Plan) -> patches.CutPatches:
-    assert plan.recipe.decode is not None
-    return patches.CutPatches(plan.recipe.decode, plan.recipe.echo, plan.augmentation.views)
+    decode, objects = plan.recipe.decode, plan.source.objects
+    assert decode is not None and decode.patch is not None
+    void = [VOID] * ("voc" in plan.source.kind.split("+") and not plan.augmentation.rules.instances)
+    ignored = (plan.augmentation.fill.mask_value, *void * (decode.mask_values is None))
+    places = PatchPlaces(decode, decode.patch, plan.seed, objects, ignored)
+    return patches.CutPatches(places, plan.recipe.echo, plan.augmentation.views)
 
 
 def _annotate(plan: Plan) -> Annotate:

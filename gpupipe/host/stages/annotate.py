@@ -58,7 +58,7 @@ class Columns:
             sample[name] = _vector([sample[as_field(c)] for c in columns], index)
         if self.labels is not None:
             sample["label"] = self.labels.encode(sample)
-        return sample if self.objects is None else sample | _objects_of(self.objects, index)
+        return sample if self.objects is None else sample | objects_of(self.objects, index)
 
 
 class Annotate(SampleStage):
@@ -149,7 +149,7 @@ def _tables(objects: Objects) -> dict[str, tuple[np.ndarray, int]]:
     return tables if objects.keypoints is None else tables | {"keypoints": (objects.keypoints, 0)}
 
 
-def _objects_of(objects: Objects, index: tf.Tensor) -> Sample:
+def objects_of(objects: Objects, index: tf.Tensor) -> Sample:
     offsets = bridge.constant(objects.offsets)
     rows = tf.gather(offsets, index)[..., None] + tf.range(_room(objects), dtype=tf.int64)
     rows = tf.where(rows < tf.gather(offsets, index + 1)[..., None], rows, len(objects.boxes))

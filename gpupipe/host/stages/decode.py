@@ -64,6 +64,9 @@ class Decode(SampleStage):
         shape += ", as TensorFlow decodes and resizes" * bool(options.like)
         shape += ", antialiased" * options.antialias
         shape += f", white at {options.max_value:g}" if options.max_value else ""
+        shape += "".join(f", from {low:g} to {high:g}" for low, high in options.value_range)
+        if window := options.ct_window:
+            shape += f", CT at a centre of {window.centre:g} and a width of {window.width:g}"
         return f"{shape}, fit={describe(options.fit)}, on_error={options.on_error!r}"
 
 

@@ -5,19 +5,16 @@ A single patch from anywhere needs none of this, and is cut by the decoder itsel
 
 from __future__ import annotations
 
-import math
-
 import tensorflow as tf
 
 from gpupipe.base.bridge import without
 from gpupipe.base.schema import Axis, Entry, Schema, axes_of
 from gpupipe.decoding import patches
 from gpupipe.decoding.decoder import FRAME, PLACEMENT, framed
-from gpupipe.decoding.options import DecodeOptions
 from gpupipe.decoding.resize import centred
-from gpupipe.device.warp import white_of
 from gpupipe.host.stages.base import HostStage, Run, SampleStage, Setting
 from gpupipe.host.stages.order import echoed, patch_places
+from gpupipe.host.stages.patch_places import PatchPlaces
 from gpupipe.plan.identity import describe
 from gpupipe.sources.reading import Sample
 
@@ -27,11 +24,12 @@ class CutPatches(SampleStage):
 
     name = "patch"
 
-    def __init__(self, options: DecodeOptions, uses: int, views: int) -> None:
-        assert options.patch is not None
-        self._decode, self._patch, self._uses, self._views = options, options.patch, uses, views
+    def __init__(self, places: PatchPlaces, uses: int, views: int) -> None:
+        self._places, self._decode, self._patch = places, places.decode, places.patch
+        self._uses, self._views = uses, views
 
     def output(self, schema: Schema) -> Schema:
+        self._places.check(schema)
         if not isinstance(self._patch, patches.Tiles):
             return framed(schema, self._decode, axes_of(use=self._uses, view=self._views))
         axes = (Axis("tile", None),)
@@ -51,32 +49,11 @@ class CutPatches(SampleStage):
         if self._uses > 1:
             keys = echoed(keys, tf.range(self._uses, dtype=tf.int64))[0]
         places = tf.stack([patch_places(keys, view) for view in range(self._views)], 1)
-        corners = self._corners(sample, tf.reshape(places, [-1, *places.shape[2:]]))
+        corners = self._places.corners(
+            sample, tf.reshape(places, [-1, *places.shape[2:]]), run.epoch
+        )
         cut = self._cut(sample, made, corners)
         return sample | {name: tf.reshape(v, made[name].spec.shape) for name, v in cut.items()}
-
-    def _corners(self, sample: Sample, places: tf.Tensor) -> tf.Tensor:
-        decode, patch = self._decode, self._patch
-        if not patch.min_foreground:
-            return patches.corners_at(places[:, 0], tf.shape(sample["image"])[:2], decode.size)
-        planes, level = sample.get("mask", sample["image"]), patch.background
-        planes = tf.cast(planes, tf.uint8) if planes.dtype.is_bool else planes
-        if "mask" in sample:
-            white = max(dict(decode.mask_values or {0: planes.dtype.max}).values())
-            threshold: float = math.floor(level)
-        else:
-            white = decode.max_value or tf.as_dtype(decode.dtype).max
-            threshold = (level if level < 1 else level / white) * white_of(planes.dtype)
-            threshold = math.floor(threshold + 0.5) if planes.dtype.is_integer else threshold
-        if level >= white:
-            raise ValueError(
-                f"Patch's background is {level:g}, so nothing is foreground: the "
-                f"{'mask' if 'mask' in sample else 'image'}'s values end at {white:g}. Lower it."
-            )
-        planes = planes if planes.shape.rank == 3 else planes[..., None]
-        return patches.corners_with_foreground(
-            planes, threshold, places, decode.size, patch.min_foreground
-        )
 
     def _cut(self, sample: Sample, made: Schema, corners: tf.Tensor) -> Sample:
         """The entries that differ from one patch to the next, with a row for each corner."""

@@ -16,7 +16,7 @@ from gpupipe.errors import import_extra
 from gpupipe.sources.source import MaskMaker
 
 KINDS = (None, "semantic", "instance")
-_VOID = 255  # VOC's value for the borders between objects
+VOID = 255  # VOC's value for the borders between objects
 # Drawing takes memory in proportion to an outline's length, so a stray point must not be far out.
 _FARTHEST = 10
 
@@ -108,7 +108,7 @@ class NumberedObjects(MaskMaker):
 
     def make(self, index: int, height: int, width: int, stored: np.ndarray) -> np.ndarray:
         rows = self.rows[index]
-        numbers = np.where(stored == _VOID, 0, stored) if len(rows) < _VOID else stored
+        numbers = np.where(stored == VOID, 0, stored) if len(rows) < VOID else stored
         if numbers.max() > len(rows):
             raise ValueError(f"it shows object {numbers.max()}, but the XML file has {len(rows)}")
         return np.array([0, *rows], self.dtype)[numbers]

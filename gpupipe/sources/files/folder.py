@@ -36,30 +36,40 @@ def folder_source(
     masks: Any = None,
     mask_suffix: str = "",
     targets: Any = None,
+    image_suffix: str = "",
+    target_suffix: str = "",
 ) -> ListedFiles:
     """The images under `path`. `classes=[]` reads them all, at any depth, with no labels."""
     root, names = listing.absolute(path), class_names(classes)
     mask_root = None if masks is None else listing.absolute(masks, "masks")
     target_root = None if targets is None else listing.absolute(targets, "targets")
-    if not isinstance(mask_suffix, str):
-        raise TypeError(f"mask_suffix must be text, such as '_mask'; got {mask_suffix!r}.")
-    if mask_suffix and mask_root is None:
-        raise ValueError(
-            "mask_suffix needs masks=, the folder of masks. It may be the images' own."
-        )
-    if listing.extension(mask_suffix) in listing.IMAGE_EXTENSIONS:
-        mask_suffix = listing.stem(mask_suffix)
-    if mask_root == root and not mask_suffix:
-        raise ValueError("Masks that lie among the images need mask_suffix to tell them apart.")
+    others = {
+        "mask": (mask_root, _checked_suffix("mask", mask_suffix, mask_root)),
+        "target": (target_root, _checked_suffix("target", target_suffix, target_root)),
+    }
+    image_suffix = _checked_suffix("image", image_suffix, root)
+    for entry, (folder, suffix) in others.items():
+        if folder == root and (entry == "mask" or suffix) and suffix == image_suffix:
+            raise ValueError(
+                f"{entry.title()}s among the images need {entry}_suffix to tell them apart."
+            )
+    among = [
+        suffix for folder, suffix in others.values() if folder == root and (suffix or image_suffix)
+    ]
 
-    folders = []
+    folders, unsuffixed = [], list[str]()
     for prefix, files in listing.walk_images(root, skip=(mask_root, target_root)):
-        if mask_root == root:
-            files = [name for name in files if not listing.stem(name).endswith(mask_suffix)]
+        if among or image_suffix:
+            endings = {name: _ending(name, [image_suffix, *among]) for name in files}
+            unsuffixed += [prefix + name for name in files if endings[name] is None]
+            files = [name for name in files if endings[name] == image_suffix]
         folders.append(_Folder(prefix[:-1], len(files), pack(prefix + name for name in files)))
     folders.sort(key=lambda folder: (folder.top, folder.path))
+    lacking = f"don't end in image_suffix={image_suffix!r}: {listing.some(unsuffixed)}"
     if not any(folder.size for folder in folders):
-        raise DataError(root, _why_empty(root))
+        raise DataError(root, f"its images {lacking}." if unsuffixed else _why_empty(root))
+    if unsuffixed:
+        warn(f"{root}: images are left out that {lacking}.")
 
     column = None
     flat = not any(folder.size for folder in folders[1:])
@@ -69,12 +79,29 @@ def folder_source(
 
     packed = b"".join(folder.packed for folder in folders)
     lists, defects = {"image": PathList(root, packed)}, dict[int, str]()
-    for entry, folder, suffix in (("mask", mask_root, mask_suffix), ("target", target_root, "")):
+    for entry, (folder, suffix) in others.items():
         if folder:
             images = os.fsdecode(packed).split("\0")[:-1]
-            lists[entry], missing = match_masks(images, folder, suffix, entry)
+            lists[entry], missing = match_masks(
+                images, folder, suffix, entry, image_suffix, folder == root
+            )
             defects = missing | defects
     return ListedFiles(kind="folder", location=root, files=lists, column=column, defects=defects)
+
+
+def _checked_suffix(entry: str, suffix: Any, folder: str | None) -> str:
+    if not isinstance(suffix, str):
+        raise TypeError(f"{entry}_suffix must be text, such as '_{entry}'; got {suffix!r}.")
+    if suffix and folder is None:
+        raise ValueError(
+            f"{entry}_suffix needs {entry}s=, the folder of {entry}s. It may be the images' own."
+        )
+    return listing.stem(suffix) if listing.extension(suffix) in listing.IMAGE_EXTENSIONS else suffix
+
+
+def _ending(name: str, suffixes: list[str]) -> str | None:
+    """The longest that the file's stem has."""
+    return max(filter(listing.stem(name).endswith, suffixes), key=len, default=None)
 
 
 def _why_empty(root: str) -> str:

@@ -20,7 +20,7 @@ _SPELLINGS: tuple[Callable[[str], str], ...] = (
 
 
 def match_masks(
-    images: Sequence[str], folder: str, suffix: str, kind: str = "mask"
+    images: Sequence[str], folder: str, suffix: str, kind: str, image_suffix: str, is_among: bool
 ) -> tuple[PathList, dict[int, str]]:
     """Each image's mask, or its file of another `kind`, and the reason for each that has none.
 
@@ -33,7 +33,7 @@ def match_masks(
         for name in listing.list_images(folder)
         if listing.folded(listing.stem(name)).endswith(ending)
     ]
-    wanted = [listing.stem(image) + suffix for image in images]
+    wanted = [listing.stem(image).removesuffix(image_suffix) + suffix for image in images]
     matches: list[list[str]] = [[] for _ in wanted]
     for spelling in _SPELLINGS:
         if all(matches):
@@ -55,12 +55,12 @@ def match_masks(
             defects[index] = f"has several {kind}s in {folder}: {listing.some(found)}. Keep one"
     claimed = {mask for found in matches for mask in found}
     if not claimed:
-        hint = " If the masks' names have an ending, such as _mask, give it as mask_suffix."
         raise DataError(
             folder,
-            f"no {kind} is named like an image: {images[0]} needs {wanted[0]}.png or the like."
-            + hint * (kind == "mask"),
+            f"no {kind} is named like an image: {images[0]} needs {wanted[0]}.png or the like. "
+            f"If the names have an ending, give it as {kind}_suffix or image_suffix.",
         )
+    claimed.update(images if is_among else ())
     spare = [mask for mask in masks if mask not in claimed]
     if spare:
         warn(f"{folder}: these {kind}s have no image: {listing.some(spare)}.")

@@ -18,7 +18,7 @@ import tensorflow as tf
 from gpupipe.base.schema import PICTURES, looks_channels_first
 from gpupipe.errors import warn
 from gpupipe.sources.labels import as_one_hot
-from gpupipe.sources.reading import PROBLEM, Sample
+from gpupipe.sources.reading import PROBLEM, Sample, floats_of, not_finite
 from gpupipe.sources.shards.index import ShardIndex, load_indexes
 from gpupipe.sources.shards.indexed import IndexedShards, forms_of
 from gpupipe.sources.shards.parser import MADE, ONE_HOT, ParsedFormat, Parser
@@ -71,7 +71,12 @@ def parsed_source(
 def _sample(parser: Parser, specs: Mapping[str, tf.TensorSpec], stored: Sample) -> Sample:
     parsed = parser(stored["image"])
     sample = {k: tf.cast(tf.ensure_shape(parsed[k], s.shape), s.dtype) for k, s in specs.items()}
-    return sample | {PROBLEM: tf.constant("")}
+    problem = tf.constant("")
+    for name in sorted(floats_of(specs), key=lambda name: name != "image"):
+        problem = tf.where(
+            tf.reduce_all(tf.math.is_finite(sample[name])), problem, not_finite(name)
+        )
+    return sample | {PROBLEM: problem}
 
 
 def _one_hot_width(indexes: list[ShardIndex]) -> int:
@@ -137,7 +142,7 @@ def _check_image(image: tf.TensorSpec) -> None:
         fix = "Move the channels last, and end augment(...) with gp.ChannelsFirst()."
     elif len(shape) not in (1, 2, 3) or None in shape[2:]:
         fix = "It must be one sample's [height, width, channels], with one count of channels."
-    elif len(shape) > 1 and not (dtype in (tf.uint8, tf.uint16) or dtype.is_floating):
+    elif len(shape) > 1 and not (dtype in (tf.uint8, tf.uint16, tf.int16) or dtype.is_floating):
         fix = "Cast it to uint8 for 0 to 255, to uint16, or to floats from 0 to 1."
     else:
         return

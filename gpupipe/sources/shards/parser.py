@@ -16,7 +16,7 @@ from gpupipe.base.schema import PICTURES
 from gpupipe.errors import gist
 from gpupipe.sources.dataset import as_dict
 from gpupipe.sources.function_digest import digest_of
-from gpupipe.sources.reading import Sample, not_finite
+from gpupipe.sources.reading import Sample
 from gpupipe.sources.shards import record_values
 from gpupipe.sources.shards.index import Entry, ShardIndex
 from gpupipe.sources.shards.record_values import Form
@@ -56,7 +56,7 @@ class Parser:
         return dict((self._trace() if lanes.in_v1_graph() else self._traced)(record))
 
     def look_at(self, record: bytes) -> dict[str, Any]:
-        """The small entries, and for each other its shape and whether its values are finite."""
+        """The small entries. Of a picture, its shape, and a sum that makes the graph compute it."""
 
         def run() -> dict[str, Any]:
             with tf.device(lanes.HOST):
@@ -138,7 +138,6 @@ class ParsedFormat(TFRecordFormat):
             if isinstance(value, tuple):
                 entry.spans[name] = whole
                 entry.forms[name] = Form("array", 0, True, tuple(value[0].tolist())).text()
-                entry.defect = entry.defect if np.isfinite(value[1]) else not_finite(name)
             elif name in PICTURES:
                 if not isinstance(value, bytes):
                     raise ValueError(

@@ -41,6 +41,11 @@ def note_training(model: Model, plan: Plan) -> None:
     _trained_on[model] = plan.classes or []
 
 
+def known_to(model: Model, plan: Plan) -> list[str]:
+    """The classes in the order of the model's outputs, as far as that can be known."""
+    return _trained_on.get(model) or plan.classes or []
+
+
 def renumbering(model: Model, plan: Plan, used: set[str]) -> Renumbering | None:
     """None if the loader's numbers are the model's, or are all that there is to go by."""
     own, trained, objects = plan.classes, _trained_on.get(model), plan.source.objects

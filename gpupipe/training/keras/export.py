@@ -23,23 +23,32 @@ from gpupipe.host.stages.base import walk
 from gpupipe.host.stages.user_map import Map
 from gpupipe.loader import Loader, cursor_of
 from gpupipe.pipeline import Pipeline, recipe_of
+from gpupipe.plan import contents
 from gpupipe.plan.identity import describe
 from gpupipe.plan.plan import Plan
 from gpupipe.plan.recipe import Recipe
 from gpupipe.sources.bands import bands_among
-from gpupipe.training.keras import mistakes
+from gpupipe.training.keras import classes, mistakes
+from gpupipe.training.keras.symmetries import Symmetries, Tta
+
+_NOT_MEASURED = (
+    "gp.export takes JPEG and PNG files, but the loader's value_range is for DICOM, signed or "
+    "float values, which those can't hold. Save the model alone, and scale its input alike."
+)
 
 
-def export(model: Model, loader: Loader, path: str | os.PathLike[str]) -> None:
+def export(model: Model, loader: Loader, path: str | os.PathLike[str], *, tta: Tta = None) -> None:
     """Write a SavedModel that decodes and preprocesses as `loader` does, and runs `model`.
 
     Its `serve` takes a vector of JPEG or PNG files' bytes, of any sizes, and gives what
-    `gp.predict` would. Loading it needs neither gpupipe nor Keras.
+    `gp.predict` would. Its `classes()` gives the class names. Loading it needs neither gpupipe nor
+    Keras.
 
     Args:
         model: A Keras model whose one input is the image.
         loader: One with nothing random in it, such as the validation loader.
         path: The folder to write.
+        tta: The views to average, as in `gp.predict`.
 
     Example:
         gp.export(model, validation_loader, "served")
@@ -62,12 +71,14 @@ def export(model: Model, loader: Loader, path: str | os.PathLike[str]) -> None:
     augmentation = replace(
         built.plan.augmentation, views=1, given=built.host.schema.without_axis("view")
     )
+    views = None if tta is None else Symmetries.of(tta, built)
 
     def serve(images: tf.Tensor) -> Any:
         numbers = tf.range(tf.size(images, tf.int64))
         spec = tf.TensorSpec.from_tensor(prepare.structured_outputs)
         pixels = tf.map_fn(lambda n: prepare(images[n], n), numbers, fn_output_signature=spec)
-        return model(_device_half(augmentation, pixels, numbers), training=False)
+        images = _device_half(augmentation, pixels, numbers)
+        return views.mean(model, images) if views else model(images, training=False)
 
     signature = [tf.TensorSpec([None], tf.string, name="images")]
     function = tf.function(serve, input_signature=signature, autograph=keras_lanes.AUTOGRAPH)
@@ -79,6 +90,8 @@ def export(model: Model, loader: Loader, path: str | os.PathLike[str]) -> None:
     archive = keras.export.ExportArchive()
     archive.track(model)
     archive.add_endpoint("serve", function)
+    names = [name.encode(errors="replace") for name in classes.known_to(model, built.plan)]
+    archive.add_endpoint("classes", lambda: tf.constant(names, tf.string), input_signature=[])
     with contextlib.redirect_stdout(io.StringIO()):  # Keras prints every variable
         archive.write_out(os.fspath(path))
 
@@ -95,7 +108,9 @@ def _host_half(built: Built) -> Any:
     """A function from one file and its place in the request to pixels."""
     recipe, maps = built.recipe, _image_maps(built)
     decode = replace(recipe.decode or _decode_like_arrays(recipe), unasked=())
-    if not decode.is_picture or len(bands_among(recipe.source.payload)) > 1:
+    if decode.value_range and not contents.holds_only_pictures(recipe.source, decode.max_pixels):
+        raise ValueError(_NOT_MEASURED)
+    if not decode.suits_graph or len(bands_among(recipe.source.payload)) > 1:
         raise ValueError("gp.export takes one JPEG or PNG for each image, and so no other bands.")
     is_flat = recipe.decode is None and recipe.source.payload["image"].shape.rank == 2
 

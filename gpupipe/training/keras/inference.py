@@ -25,6 +25,7 @@ from gpupipe.training.keras.feed import StepConsumer, Turn
 from gpupipe.training.keras.label_range import require_labels_within_outputs
 from gpupipe.training.keras.monitor import InputMonitor, checking, timing
 from gpupipe.training.keras.step import step_for
+from gpupipe.training.keras.symmetries import Tta, averaged
 from gpupipe.training.keras.views import ViewMean, without_views
 
 
@@ -61,6 +62,7 @@ def predict(
     loader: Loader,
     x: Names = "image",
     *,
+    tta: Tta = None,
     steps: int | None = None,
     verbose: int | str = "auto",
     callbacks: Any = None,
@@ -70,18 +72,29 @@ def predict(
 
     A sample that turns out bad, and is skipped, has a row of NaN.
 
-    With `augment(views=n)` a row is the mean over its views, and outputs that are maps, such as a
-    segmentation's, are first moved back. `x` names entries of a batch, as in `fit`. The rest are
-    Keras's.
+    With `tta` or `augment(views=n)` a row is the mean over its views, and outputs that are maps,
+    such as a segmentation's, are first moved back.
+
+    Args:
+        model: A Keras model.
+        loader: Usually one with nothing random.
+        x: The entries of a batch that the model takes, as in `fit`.
+        tta: `"mirror"` (left and right), `"flips"` (up and down too) or `"dihedral"` (quarter turns
+            too): exactly those 2, 4 or 8 views. The other arguments are Keras's.
+
+    Example:
+        scores = gp.predict(model, validation_loader, tta="mirror")
     """
     mistakes.check_call("predict", model, loader, unknown)
     plan = cursor_of(loader).built.plan
     if plan.recipe.is_random and plan.augmentation.views == 1:
         warn(
             "The loader augments at random, but gp.predict makes the same draws on every call. To "
-            "average several, use augment(..., views=8). For none, use the validation loader."
+            "average several, use augment(..., views=8). Otherwise use the validation loader, and "
+            'tta="mirror" for exact views.'
         )
     mistakes.warn_if_rescaled_twice(model, plan)
+    model = averaged(model, tta, cursor_of(loader).built, x)
     run = Pass(model, "predict", loader, Examples(x), steps)
     with model.distribute_strategy.scope():
         callbacks = loop.callback_list(model, callbacks, verbose, False, epochs=1, steps=run.steps)

@@ -49,8 +49,9 @@ class ViewMean:
                 f"gp.predict averages the views, but the model gives {output.dtype}. Let it give "
                 "probabilities, and take their argmax afterwards."
             )
-        if not (self._moves and len(keys) and self._is_map(output.shape[2:])):
-            if self._moves and len(keys) and self._may_be_coordinates(output.shape[2:]):
+        if not (self._moves and len(keys) and is_map(output.shape[2:], self._frame)):
+            scores = score_shapes(self._built)
+            if self._moves and len(keys) and scores and output.shape[2:] not in scores:
                 raise ValueError(
                     f"The model's output of {list(output.shape[2:])} may hold boxes or keypoints, "
                     "which differ from view to view and can't be averaged. Leave views out, or "
@@ -78,24 +79,23 @@ class ViewMean:
         height, width = shape[2:] if self._is_channels_first else shape[1:3]
         return height, width
 
-    def _may_be_coordinates(self, shape: tuple[int, ...]) -> bool:
-        """Where the data has any, only a score for each class is sure to be something else."""
-        classes = len(self._built.plan.classes or ())
-        is_scores = shape in ((), (1,), (classes,))
-        return bool(self._built.host.schema.named("boxes", "keypoints")) and not is_scores
-
-    def _is_map(self, shape: tuple[int, ...]) -> bool:
-        """With the image's size, or with channels and the image's proportions."""
-        if len(shape) < 3:
-            return shape == self._frame
-        height, width = self._frame
-        return (
-            shape[0] * shape[1] > 1 and abs(shape[0] * width - shape[1] * height) < height + width
-        )
-
     @functools.cached_property
     def _moved_back(self) -> tf.types.experimental.GenericFunction:
         return traced(_mean_of_maps, self._augmentation, self._built.host.schema.frame)
+
+
+def score_shapes(built: Built) -> tuple[tuple[int, ...], ...]:
+    """Where the data has boxes or keypoints, the only outputs that are surely something else."""
+    has_places = built.host.schema.named("boxes", "keypoints")
+    return ((), (1,), (len(built.plan.classes or ()),)) if has_places else ()
+
+
+def is_map(shape: tuple[int, ...], frame: tuple[int, int]) -> bool:
+    """With the image's size, or with channels and the image's proportions."""
+    if len(shape) < 3:
+        return shape == frame
+    height, width = frame
+    return shape[0] * shape[1] > 1 and abs(shape[0] * width - shape[1] * height) < height + width
 
 
 def without_views(loader: Loader) -> Loader:
