@@ -1,7 +1,7 @@
 # Each target installs what it needs into .venv* folders here. Only Python and make are assumed.
 PYTHON ?= python3
 K80_PYTHON ?= >=3.10,<3.12
-BENCHMARKS ?= device decoding_less host_cost files policies sources listing detection scans everyday training autotune handwritten porting
+BENCHMARKS ?= device decoding_less host_cost files policies sources listing detection scans everyday training autotune handwritten porting jax_and_tables
 UV := .venv-tools/bin/uv
 INSTALL := $(UV) pip install --quiet --compile-bytecode --python
 JOBS ?= 2

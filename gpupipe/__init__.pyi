@@ -13,6 +13,8 @@ from .readers import from_dataframe as from_dataframe
 from .readers import from_dataset as from_dataset
 from .readers import from_files as from_files
 from .readers import from_folder as from_folder
+from .readers import from_parquet as from_parquet
+from .readers import from_sequence as from_sequence
 from .readers import from_tar as from_tar
 from .readers import from_tfrecord as from_tfrecord
 from .readers import from_voc as from_voc

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from numpy.typing import ArrayLike
 from gpupipe.base import arguments, lanes
 from gpupipe.base.arguments import SizeLike
 from gpupipe.device.augmenter import Augmenter
+from gpupipe.errors import import_extra
 from gpupipe.host.augmented import augmented_dataset
-from gpupipe.host.cursor import Cursor
+from gpupipe.host.cursor import Consumer, Cursor
 from gpupipe.host.resizing import resized
 from gpupipe.host.source_boxes import SourceBoxes
 from gpupipe.host.stages.bad_samples import Skipped
@@ -48,6 +50,7 @@ class Loader(tf.train.experimental.PythonState, metaclass=_NamesTheWay):
 
     def __init__(self, _cursor: Cursor) -> None:
         self._cursor = _cursor
+        self._jax_routes: dict[Any, Consumer] = {}  # kept, since each has compiled its stage
 
     def __iter__(self) -> Iterator[Batch]:
         return self._cursor.batches()
@@ -80,6 +83,25 @@ class Loader(tf.train.experimental.PythonState, metaclass=_NamesTheWay):
         if initial_epoch is not None:
             initial_epoch = arguments.whole_number("initial_epoch", initial_epoch, 0)
         return augmented_dataset(self._cursor, x, y, sample_weight, initial_epoch)
+
+    def jax(self, sharding: Any = None) -> Iterable[dict[str, Any]]:
+        """The same batches as `jax.Array`s, augmented by JAX. Each `for` over it is an epoch.
+
+        It shares the loader's position. Text stays in NumPy arrays.
+
+        Args:
+            sharding: A `NamedSharding` along the batch. Each device then augments its own rows,
+                and mixes only those. By default everything is on JAX's first device.
+
+        Example:
+            for batch in loader.jax():
+                params = train_step(params, batch["image"], batch["label"])
+        """
+        if sharding not in self._jax_routes:
+            import_extra("jax", "jax", "loader.jax()")
+            route = importlib.import_module("gpupipe.training.jax.route").JaxRoute
+            self._jax_routes[sharding] = route(self._cursor.built, sharding)
+        return _Batches(self, self._jax_routes[sharding])
 
     def epoch(self, n: int) -> Iterator[Batch]:
         """The batches of epoch `n` (from 0), the same every time. The position doesn't move."""
@@ -199,6 +221,26 @@ class Loader(tf.train.experimental.PythonState, metaclass=_NamesTheWay):
         variations = arguments.whole_number("variations", variations)
         built = self._cursor.built
         return lanes.eagerly(lambda: preview(built.plan, built.speed, samples, variations))
+
+
+class _Batches:
+    """A loader's epochs through another consumer. `next` goes on within one, as on an iterator."""
+
+    def __init__(self, loader: Loader, consumer: Consumer) -> None:
+        self._loader, self._consumer = loader, consumer
+        self._running: Iterator[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        running, self._running = self._running, None
+        return running or cursor_of(self._loader).batches(self._consumer)
+
+    def __next__(self) -> Any:
+        running = iter(self)
+        batch, self._running = next(running), running
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._loader)
 
 
 def cursor_of(loader: Loader) -> Cursor:

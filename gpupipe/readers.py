@@ -26,6 +26,8 @@ from gpupipe.sources.shards.array_layout import Told
 from gpupipe.sources.shards.parsed import parsed_source
 from gpupipe.sources.shards.tar import tar_source
 from gpupipe.sources.shards.tfrecord import tfrecord_source
+from gpupipe.sources.tables.parquet import parquet_source
+from gpupipe.sources.tables.sequence import sequence_source
 
 Path = str | os.PathLike[str]
 
@@ -99,7 +101,8 @@ def from_dataframe(
     """As `from_csv`, for a pandas DataFrame or any mapping of columns.
 
     Rows count by position, from 0. Without `root`, relative paths start at the working folder.
-    A label's cell may hold a list of classes.
+    A label's cell may hold a list of classes, and an image's its encoded bytes or Hugging Face's
+    `{bytes, path}`.
     """
     return Pipeline(
         Recipe(frame_source(frame, image, label, root, mask, classes, label_sep, target))
@@ -215,6 +218,51 @@ def from_tar(
         mask: The extension of a mask.
     """
     return Pipeline(Recipe(tar_source(pattern, image, label, classes, mask)))
+
+
+def from_parquet(
+    pattern: Path | Iterable[Path],
+    image: str = "image",
+    label: str | None = "label",
+    classes: Iterable[Any] | None = None,
+    mask: str | None = None,
+) -> Pipeline:
+    """Read Parquet files, as Hugging Face and pyarrow write them. Other columns become fields.
+
+    Args:
+        pattern: A file, a folder, a glob or a list.
+        image: The column of encoded bytes, or of Hugging Face's `{bytes, path}`.
+        label: The column of labels, or None.
+        classes: The class names, in the order of their numbers. By default Hugging Face's.
+        mask: A column of masks, in the same form as the images.
+
+    Example:
+        photos = gp.from_parquet("data/train-*.parquet").shuffle().decode(224).batch(64)
+    """
+    return Pipeline(Recipe(parquet_source(pattern, image, label, classes, mask)))
+
+
+def from_sequence(
+    rows: Any,
+    image: str = "image",
+    label: str | Sequence[Any] | None = "label",
+    classes: Iterable[Any] | None = None,
+    mask: str | None = None,
+) -> Pipeline:
+    """Read anything with `len(rows)` and `rows[i]`, such as a list or a `datasets.Dataset`.
+
+    Args:
+        rows: Dicts, `(image, label)` pairs or serialised `tf.train.Example`s.
+        image: The key of the image: encoded bytes, a path, a Pillow image or an array.
+        label: The key of the label, or None. Or the labels themselves, which spares a pass over
+            all the rows.
+        classes: The class names, in the order of their numbers. By default Hugging Face's.
+        mask: The key of a mask, in any of the image's forms.
+
+    Example:
+        photos = gp.from_sequence([("cat.jpg", "cat"), ("dog.jpg", "dog")]).decode(224).batch(2)
+    """
+    return Pipeline(Recipe(sequence_source(rows, image, label, classes, mask)))
 
 
 def from_dataset(dataset: tf.data.Dataset, *, classes: Iterable[Any] | None = None) -> Pipeline:

@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import itertools
 import os
+import sys
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -22,6 +23,8 @@ gc.set_threshold(50_000)  # tracing makes objects by the million, and each colle
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
 )
+if jax := sys.modules.get("jax"):  # which TensorFlow imports where it is installed
+    jax.config.update("jax_num_cpu_devices", 4)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
@@ -115,6 +118,7 @@ ON_BOTH_LANES = {
     "test_loader.py*": 1,
     "tools/test_doctor.py*": 1,
     "training/test_layer.py::*seed*": 1,
+    "training/test_jax.py*": 0,
     "training/test_learning.py*": 0,
     "training/test_distribute.py*": 7,
     "training/*::test_two_worker_processes*": 0,

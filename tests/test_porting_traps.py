@@ -122,7 +122,9 @@ def test_labels_that_count_from_1(tmp_path):
     assert numbers(named) == [0, 2, 1]
     plain = gp.from_arrays(IMAGES, LABELS + 1)
     assert numbers(gp.concat(plain.labels("int", first=1), plain)) == [*LABELS, *LABELS]
-    assert planned(plain.labels("one_hot", first=1)).classes == ["1", "2", "3", "4"]
+    both = gp.concat(plain.labels("int", first=1), gp.from_arrays(IMAGES, LABELS).labels("int"))
+    assert both.table()["label"].tolist() == [*LABELS, *LABELS]
+    assert planned(plain.labels("one_hot", first=1)).classes == ["0", "1", "2", "3"]
     sets = gp.from_files(paths, [[1], [2, 3], []]).labels("multi_hot", first=1)
     assert sets.table()["label"].tolist() == [[1, 0, 0], [0, 1, 1], [0, 0, 0]]
     stream = gp.from_dataset(

@@ -173,7 +173,7 @@ class Codecs:
 
     def _read_again(self, entry: str, index: int) -> bytes:
         """Why a sample came with no bytes. The graph drops the reason when it catches an error."""
-        if reason := self.source.defects.get(int(index)):
+        if reason := self.source.why_empty(int(index)):
             raise fallback.UnreadableImage(reason)
         path = self.source.file(entry, int(index))
         try:

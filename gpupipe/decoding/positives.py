@@ -12,6 +12,7 @@ from gpupipe.base.draws import fold
 
 # Multiples of these, less their whole parts, cover 0 to 1 far more evenly than random numbers do.
 _FOR_A_SAMPLE, _FOR_AN_EPOCH = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
+_USUAL_VOID, _FEW_CLASSES = 255, 64
 
 
 def which_are_positive(
@@ -24,13 +25,24 @@ def which_are_positive(
     return passed[1:] > passed[:-1]
 
 
-def objects_in(mask: tf.Tensor, background: float, ignored: Sequence[int]) -> tf.Tensor:
+def objects_in(mask: tf.Tensor, background: tf.Tensor | int, ignored: Sequence[int]) -> tf.Tensor:
     """bool `[height, width]`, from a mask with or without channels."""
     mask = tf.cast(mask, tf.uint8) if mask.dtype.is_bool else mask
-    found = mask > tf.constant(background, mask.dtype)
-    for label in (label for label in ignored if background < label <= mask.dtype.max):
+    found = mask > tf.cast(background, mask.dtype)
+    for label in (label for label in ignored if 0 < label <= mask.dtype.max):
         found &= tf.not_equal(mask, tf.constant(label, mask.dtype))
-    return found if found.shape.rank == 2 else tf.reduce_any(found, 2)
+    if mask.dtype.is_integer and mask.dtype.max >= _USUAL_VOID:
+        # Beside small class numbers 255 is the usual ignore label. Otherwise it is white.
+        others = found & tf.not_equal(mask, tf.constant(_USUAL_VOID, mask.dtype))
+        highest = tf.reduce_max(tf.cast(mask, tf.int32) * tf.cast(others, tf.int32))
+        found = tf.cond((highest > 0) & (highest < _FEW_CLASSES), lambda: others, lambda: found)
+    if found.shape.rank == 2:
+        return found
+    anywhere = tf.reduce_any(found, 2)
+    if found.shape[2] == 1:
+        return anywhere
+    # Channels that cover every pixel are one-hot, and then the first is the background's.
+    return tf.where(tf.reduce_all(anywhere), tf.reduce_any(found[..., 1:], 2), anywhere)
 
 
 def covered_by(boxes: tf.Tensor, frame: tf.Tensor) -> tf.Tensor:

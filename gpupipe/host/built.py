@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from gpupipe.base import lanes
 from gpupipe.base.cuda.guard import check_cuda
+from gpupipe.base.cuda.sharing import leave_room_for_jax
 from gpupipe.device import placement
 from gpupipe.device.augmenter import ROW, CheckedAugmenter
 from gpupipe.device.contract import require_all_to_follow, require_target
@@ -98,6 +99,7 @@ class Built:
 @lanes.plain_shapes()
 def build(recipe: Recipe, seed: int, use_profile: bool = True) -> Built:
     lanes.refuse_forked_child()
+    leave_room_for_jax()
     check_cuda()
     recipe = with_its_own_shuffle(recipe)
     plan = with_fitting_batch(checked(Plan(recipe, seed)))

@@ -9,7 +9,6 @@ import numpy as np
 from gpupipe.errors import warn
 from gpupipe.plan.plan import Plan
 from gpupipe.sources.class_lists import ClassLists
-from gpupipe.sources.reading import CYCLE
 
 WELL_MIXED = 0.9
 
@@ -82,19 +81,19 @@ def arrivals(plan: Plan) -> np.ndarray:
     else:
         classes = as_classes(None if values is None else values[plan.rows], len(plan.rows))
     index, workers = plan.recipe.shard
-    sizes = plan.source.reader(in_sequence=True).shard_sizes
-    if not sizes:
+    reader = plan.source.reader(in_sequence=True)
+    if not (sizes := reader.shard_sizes):
         return classes[index::workers]
     shards = np.split(classes, np.searchsorted(plan.rows, np.cumsum(sizes))[:-1])
-    # `CYCLE` readers take turns, and each goes on to the next shard when its own has ended.
-    lanes = [(0, lane) for lane in range(CYCLE)]
+    # The readers take turns, and each goes on to the next shard when its own has ended.
+    lanes = [(0, lane) for lane in range(reader.cycle)]
     taken, turns, left = [], [], plan.epoch.share
     for number in np.random.default_rng(0).permutation(len(shards)):
         taken.append(shard := shards[number][:left])
         left -= len(shard)
         free, lane = lanes[0]
         heapq.heapreplace(lanes, (free + len(shard), lane))
-        turns.append((free + np.arange(len(shard))) * CYCLE + lane)
+        turns.append((free + np.arange(len(shard))) * reader.cycle + lane)
     return np.concatenate(taken)[np.argsort(np.concatenate(turns), kind="stable")]
 
 

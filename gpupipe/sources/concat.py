@@ -69,6 +69,10 @@ class Joined(Source):
         part, own = self._owner(index)
         return part.file(entry, own)
 
+    def why_empty(self, index: int) -> str | None:
+        part, own = self._owner(index)
+        return part.why_empty(own)
+
     def fingerprint(self) -> str:
         return storage.digest(*(part.fingerprint() for part in self.parts))
 
@@ -120,11 +124,12 @@ class Joined(Source):
                 functools.partial(_open, streams),
                 tuple(size for reader in streams for size in reader.shard_sizes),
                 next(filter(None, (reader.needs_python for reader in streams)), None),
+                cycle=min(reader.cycle for reader in streams),
             )
         if not all_seek:
             raise ValueError(
-                "concat can't join compressed shards, which are read in sequence, with files or "
-                "arrays. Decompress the shards."
+                "concat can't join compressed shards or large Parquet files, which are read in "
+                "sequence, with files or arrays. Decompress the shards, or unpack the files."
             )
         return RowReader(
             self.payload, self._take, reading.floats_of(self.payload), defects=self.defects

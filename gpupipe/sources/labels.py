@@ -213,8 +213,9 @@ class _Numbers(LabelColumn):
         limit = max(_MOST_CLASSES, len(self.values) + 1)
         fix = 'Use .labels("float") to regress on it, or number the classes from 0.'
         indices = _class_numbers(self.values, range(self.first, limit), self.where, fix)
-        stop = max(self.first + indices.max(initial=-1) + 1, self.count)
-        return _Classes(indices, tuple(map(str, range(self.first, stop)))).resolve(mode)
+        count = max(indices.max(initial=-1) + 1, self.count - self.first)
+        # Named as they are given, not as they are stored, since sources are matched by name.
+        return _Classes(indices, tuple(map(str, range(count)))).resolve(mode)
 
 
 @dataclass(frozen=True, eq=False)
@@ -321,7 +322,7 @@ class _Lists(LabelColumn):
         where = lambda i: _place(self.where, int(owners[i]))  # noqa: E731
         numbers = _class_numbers(lists.numbers, range(first, lists.width), where, "Correct first=.")
         shifted = ClassLists(lists.offsets, numbers, lists.width - first)
-        return _Lists(shifted, self.where, self.names[first:])
+        return _Lists(shifted, self.where, self.names[: shifted.width])
 
     def digest(self) -> str:
         # The same as `digest_column` of the flags, which is what saved states hold.

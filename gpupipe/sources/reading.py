@@ -74,6 +74,7 @@ class Reader(abc.ABC):
     needs_python: str | None
     # How many samples each file holds, where whole shard files are read in sequence.
     shard_sizes: tuple[int, ...] = ()
+    cycle: int = CYCLE  # how many of them are read side by side
     # What `build()` should say about the cost of reading this way.
     warning: str | None = None
     # What is left to do, where it gives strings in place of the payloads. `each` does that itself.
@@ -170,6 +171,8 @@ class ShardStream(Reader):
     shard_sizes: tuple[int, ...] = field()
     needs_python: str | None
     unpacking: Unpacking | None = None
+    cycle: int = CYCLE
+    why: str = ""  # it can't seek, where that isn't plain to see
     seeks = False
 
     def each(self, rows: np.ndarray | None) -> Iterator[tuple[int, Fetch]]:
@@ -198,6 +201,25 @@ class DatasetStream(Reader):
     def each(self, rows: np.ndarray | None) -> Iterator[tuple[int, Fetch]]:
         for sample in self.filtered().as_numpy_iterator():
             yield int(sample["index"]), sample.get
+
+
+def python_stream(
+    chunks: Callable[[int], Iterator[dict[str, np.ndarray]]], names: Sequence[str]
+) -> Callable[[tf.Tensor], tf.data.Dataset]:
+    """From a shard's number to its files, which Python reads a chunk at a time.
+
+    TensorFlow drops a Python callback with the graph that it was traced in, even while a dataset
+    still needs it. So it is traced once, and the source must keep the result.
+    """
+
+    @tf.function(input_signature=[tf.TensorSpec([], tf.int64)], autograph=False)
+    def stream(shard: tf.Tensor) -> tf.data.Dataset:
+        signature = {name: tf.TensorSpec([None], tf.string) for name in names}
+        return tf.data.Dataset.from_generator(
+            chunks, output_signature=signature, args=(shard,)
+        ).unbatch()
+
+    return stream
 
 
 def floats_of(specs: Mapping[str, tf.TensorSpec]) -> list[str]:

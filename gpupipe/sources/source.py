@@ -130,7 +130,7 @@ class Source(abc.ABC):
     @property
     def is_anonymous(self) -> bool:
         """Whether `location` has only shapes and types, which other data may share."""
-        return self.kind in ("arrays", "dataset")
+        return self.kind in ("arrays", "dataset", "sequence")
 
     @property
     def has_masks(self) -> bool:
@@ -155,6 +155,10 @@ class Source(abc.ABC):
     def file(self, entry: str, index: int) -> str | None:
         """The path of a sample's "image" or "mask", if that is a file of its own."""
         return None
+
+    def why_empty(self, index: int) -> str | None:
+        """Why a sample was read as no bytes, if the source knows."""
+        return self.defects.get(index)
 
     def path_column(self, rows: np.ndarray) -> np.ndarray:
         """What users know these samples by: each one's file, or else its name."""

@@ -166,6 +166,8 @@ def _inspect(recipe: Recipe, row: int, read: Fetch) -> _Finding:
                 raise UnreadableImage(not_finite(entry))
         image = read("image")
         encoded = isinstance(image, bytes)
+        if encoded and not image and (reason := source.why_empty(row)):
+            raise UnreadableImage(reason)
         is_one_file = recipe.decode is not None and len(bands_among(source.payload)) == 1
         channels = recipe.decode.channels if recipe.decode and is_one_file else 1
         info = (

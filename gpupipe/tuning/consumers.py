@@ -31,11 +31,14 @@ def consumer(model: Any, step_ms: float | None) -> Iterator[Consume | None]:
 
 
 def check_model(model: Any) -> None:
+    from gpupipe.training.keras.mistakes import require_backend
+
     if not isinstance(model, tf.keras.Model):
         raise TypeError(
             f"model must be a Keras model, but got {type(model).__name__}. For a loop of your "
             "own, time one step and pass step_ms=..."
         )
+    require_backend("Tuning beside a model")
     if model.distribute_strategy.num_replicas_in_sync > 1:
         raise ValueError("A model on several replicas can't be timed. Pass step_ms=... instead.")
     if not model.built and not model.weights:

@@ -1,6 +1,7 @@
 """The ways to take a loader's batches. Each gives a function from nothing to the next epoch."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import gpupipe as gp
@@ -18,6 +19,11 @@ def names_of(loader):
 
 def by_loader(loader):
     return lambda: arrays(loader)
+
+
+def by_jax(loader):
+    pytest.importorskip("jax")
+    return lambda: arrays(loader.jax())
 
 
 def by_host_dataset(loader):
@@ -66,4 +72,5 @@ CONSUMERS = {
     "dataset": by_dataset,
     "input_fn": by_input_fn,
     "fit": by_fit,
+    "jax": by_jax,
 }

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import gpupipe as gp
@@ -45,6 +46,14 @@ def source(recipe, folder):
         )
     if recipe.source == "parsed":
         return parsed(files, entries, folder)
+    if recipe.source in ("parquet", "sequence"):
+        masks = [{"mask": encode(answer.mask(n), "PNG")} if recipe.mask else {} for n in NUMBERS]
+        rows = [{"image": files[n], "label": n % CLASSES, **masks[n]} for n in NUMBERS]
+        if recipe.source == "sequence":
+            return gp.from_sequence(rows, mask="mask" if recipe.mask else None)
+        table = pytest.importorskip("pyarrow").Table.from_pylist(rows)
+        pytest.importorskip("pyarrow.parquet").write_table(table, folder / "all.parquet", 5)
+        return gp.from_parquet(folder / "all.parquet", mask="mask" if recipe.mask else None)
     if recipe.source == "records":
         masks = [{"mask": encode(answer.mask(n), "PNG")} if recipe.mask else {} for n in NUMBERS]
         records = [{"image": files[n], "label": n % CLASSES, **masks[n]} for n in NUMBERS]

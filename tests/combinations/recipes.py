@@ -10,7 +10,7 @@ import itertools
 import numpy as np
 
 CHOICES = {
-    "source": ("arrays", "files", "dataset", "records", "coco", "parsed"),
+    "source": ("arrays", "files", "dataset", "records", "coco", "parsed", "parquet", "sequence"),
     "fit": ("no decode", "stretch", "crop", "pad", "random crop", "patch"),
     "positive": (False, True),
     "cache": (None, "none kept", "some kept", "all kept", "memory", "device", "disk", "quality"),
@@ -27,7 +27,7 @@ CHOICES = {
     "skips": (False, True),
     "remainder": ("keep", "drop", "pad"),
     "resumes": (False, True),
-    "consumer": ("loader", "host_dataset", "dataset", "input_fn", "fit"),
+    "consumer": ("loader", "host_dataset", "dataset", "input_fn", "fit", "jax"),
 }
 Recipe = collections.namedtuple("Recipe", CHOICES)
 
@@ -39,6 +39,9 @@ REFUSALS = {
     'cache("device") leaves no pixels there': lambda r: r.cache == "device" and r.map,
     "could never tell when this from_dataset source has changed": lambda r: (
         r.cache == "disk" and r.source == "dataset"
+    ),
+    "could never tell when this from_sequence source has changed": lambda r: (
+        r.cache == "disk" and r.source == "sequence"
     ),
 }
 
@@ -55,10 +58,11 @@ def can_be_written(r):
         or (r.fit == "no decode" and r.decoding)
         or (r.positive and not (r.fit == "patch" and (r.mask or r.boxes)))
         or (r.source == "arrays" and r.skips)
-        or (r.boxes and r.source in ("files", "records"))
+        or (r.consumer == "jax" and r.cache == "device")  # which loader.jax() refuses
+        or (r.boxes and r.source in ("files", "records", "parquet", "sequence"))
         or (not r.boxes and r.source == "coco")
         or (r.mask and r.source == "coco")
-        or (is_stored_target and r.source in ("records", "coco"))
+        or (is_stored_target and r.source in ("records", "coco", "parquet", "sequence"))
         or (r.target == "from a map" and not (r.map or r.cached_map))
         or (r.resumes and r.consumer in ("host_dataset", "dataset"))
         # A count of steps doesn't tell the place among skipped samples.

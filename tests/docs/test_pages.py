@@ -19,6 +19,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
+    if page.name == "jax.md":
+        pytest.importorskip("jax")
     photos = {
         f"{name}/{n}.jpg": encode(photo(48, 64, n)) for name in ("cat", "dog") for n in range(8)
     }

@@ -58,3 +58,19 @@ def test_an_ignore_label_is_no_foreground_and_an_empty_mask_gives_tissue():
     got = patches(source, 40, {"mask_fill": 255}, min_foreground=0.02)
     assert (got["mask"][got["index"] == 0] == 1).any((1, 2)).all()
     assert (got["image"][got["index"] == 1, ..., 2] > 0.2).mean((1, 2)).min() >= 0.5
+
+
+@pytest.mark.parametrize(
+    "mask, patch",
+    [
+        (np.eye(2, dtype=np.uint8)[LESIONS], {}),
+        (np.where(ROWS > 85, 255, LESIONS).astype(np.uint8), {}),
+        (LESIONS * 255, {}),
+        (LESIONS + 1, {"background": 1}),
+    ],
+    ids=["one-hot", "ignore label", "white", "from 1"],
+)
+def test_masks_as_people_draw_them(mask, patch):
+    got = patches(scans(5, mask), 10, positive=1.0, **patch)
+    rows, columns = np.int32(np.round(got["image"][:, 8, 8, :2] * 255) - 100).T
+    assert LESIONS[rows, columns].all()

@@ -45,7 +45,7 @@ def test_a_remedy_names_the_k80_lane_there(monkeypatch, tensorflow, lane):
     monkeypatch.setattr(pydicom.pixels.decoders.base.Decoder, "is_available", False)
     scan = Path(pydicom.__file__).parent / "data/test_files/MR_small_jpeg_ls_lossless.dcm"
     with pytest.raises(UnreadableImage, match=re.escape(f'pip install ".[{lane}dicom-codecs]"')):
-        read_dicom(scan.read_bytes(), 10**6, windowed=False)
+        read_dicom(scan.read_bytes(), 10**6, "stored")
 
 
 def test_the_cuda_extra_keeps_a_cudnn_with_code_for_pascal_and_volta():

@@ -92,3 +92,16 @@ def test_what_has_no_mean_is_refused(model):
         gp.predict(model, built(gp.from_arrays(IMAGES[:, :6])), tta="dihedral")
     with pytest.raises(ValueError, match="boxes or keypoints"):
         gp.predict(model, built(gp.from_arrays(IMAGES, boxes=np.ones((3, 1, 4)))), tta="mirror")
+    flattened = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Reshape((64, 3))])
+    with pytest.raises(ValueError, match="flattened map"):
+        gp.predict(flattened, built(gp.from_arrays(IMAGES)), tta="mirror")
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_an_output_need_not_have_its_inputs_layout(is_first):
+    shape, order = ((3, 8, 8), (2, 3, 1)) if is_first else ((8, 8, 3), (3, 1, 2))
+    model = keras.Sequential([keras.Input(shape), keras.layers.Permute(order)])
+    loader = built(gp.from_arrays(IMAGES).augment(*[gp.ChannelsFirst()] * is_first))
+    expected = IMAGES if is_first else IMAGES.transpose(0, 3, 1, 2)
+    got = gp.predict(model, loader, tta="dihedral", verbose=0)
+    np.testing.assert_allclose(got, expected / 255, atol=1e-5)

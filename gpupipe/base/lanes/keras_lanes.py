@@ -15,6 +15,7 @@ from gpupipe.errors import warn
 
 keras = tf.keras
 KERAS_3 = hasattr(keras, "ops")
+BACKEND = keras.backend.backend()
 
 # Keras 2 lets a step use Python's `if` and `for` on tensors.
 AUTOGRAPH = not KERAS_3
@@ -45,6 +46,11 @@ class SeededLayer(_RandomLayer):
                 [], tf.cast(self._seeds.next(), tf.int32), 0, 2**62, tf.int64
             )
         return self._random_generator.random_uniform([], 0, 2**62, tf.int64)
+
+
+def strategy_of(model: Model) -> tf.distribute.Strategy:
+    """On another backend, a model has none."""
+    return model.distribute_strategy if BACKEND == "tensorflow" else tf.distribute.get_strategy()
 
 
 def require_compiled(model: Model) -> None:
@@ -90,11 +96,51 @@ def keras_function(model: Model, kind: str) -> Any:
 def build_for_replicas(model: Model, data: Any) -> None:
     """Keras 3 can't make its variables inside a replica's step."""
     if KERAS_3:
-        with model.distribute_strategy.scope():
+        with strategy_of(model).scope():
             if model.compiled:
                 private(model, "_symbolic_build")(data_batch=data)
             elif not model.built:  # Keras's own way needs an optimizer, even to predict
                 model(keras.utils.unpack_x_y_sample_weight(data)[0])
+
+
+def single_step_function(model: Model, kind: str) -> Any:
+    """On JAX: Keras's compiled step for one batch, whatever its `steps_per_execution`."""
+    if keras.distribution.distribution():  # it lists the variables, and the optimiser's may be new
+        getattr(model, f"make_{kind}_function")(force=True)
+    own, together = keras_function(model, kind), model.steps_per_execution
+    if together == 1:
+        return own
+    try:
+        model.steps_per_execution = 1
+        getattr(model, f"make_{kind}_function")(force=True)
+        return getattr(model, f"{kind}_function")
+    finally:
+        model.steps_per_execution = together
+        setattr(model, f"{kind}_function", own)
+
+
+def jax_step(model: Model, kind: str, function: Any, data: Any) -> Any:
+    """Its logs or outputs. As in Keras's own loop, variables are written back only on demand."""
+    names = ["trainable_variables", "non_trainable_variables"]
+    names += ["optimizer_variables"] * (kind == "train")
+    names += ["metrics_variables"] * (kind != "predict")
+    held = None if private(model, "_jax_state_synced") else private(model, "_jax_state")
+    if not held or list(held) != names:
+        write_back(model)
+        state = private(model, "_get_jax_state")(**dict.fromkeys(names, True))
+    else:
+        state = tuple(held.values())
+    result, state = function(state, iter([data]))
+    # Not by assignment, where Keras would wrap the lists in a type that JAX doesn't take.
+    object.__setattr__(model, "_jax_state", dict(zip(names, state, strict=True)))
+    object.__setattr__(model, "_jax_state_synced", False)
+    return result
+
+
+def write_back(model: Model) -> None:
+    """Give the variables the values that `jax_step` has reached."""
+    if BACKEND == "jax":
+        model.jax_state_sync()
 
 
 def step_counter(model: Model, kind: str) -> tf.Variable | None:

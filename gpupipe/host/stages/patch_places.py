@@ -59,7 +59,11 @@ class PatchPlaces:
         image, size = sample["image"], self.decode.size
         frame, last = tf.shape(image)[:2], places[:, -1]
         if "mask" in sample:
-            objects = self._in_mask(sample["mask"], 0)
+            # `background` is for the pixels here, unless the mask has no 0 to be its background.
+            mask = sample["mask"]
+            has_zero = ~tf.reduce_all(tf.cast(mask, tf.bool))
+            level = tf.where(has_zero, 0, min(math.floor(self.patch.background), 127))
+            objects = positives.objects_in(mask, level, self.ignored)
             centres = lambda: positives.pixels_of(objects, last)  # noqa: E731
         else:
             boxes = self._boxes(sample, frame)

@@ -16,7 +16,7 @@ from gpupipe.host.stages.annotate import as_field
 from gpupipe.host.stages.base import CHUNK, Gathering, HostStage, Run, SampleStage, Setting
 from gpupipe.host.stages.order import Order
 from gpupipe.sources import reading
-from gpupipe.sources.reading import CYCLE, PROBLEM, Sample
+from gpupipe.sources.reading import PROBLEM, Sample
 
 
 class _Read(HostStage):
@@ -120,12 +120,15 @@ class ReadShards(_Read):
         files = tf.data.Dataset.from_tensor_slices(stretches)
         if order.shuffle is None:
             return files.flat_map(stretch)
-        threads = tf.minimum(run.read_threads, CYCLE)
-        return files.interleave(stretch, CYCLE, 1, threads, deterministic=True)
+        threads = tf.minimum(run.read_threads, self.reader.cycle)
+        return files.interleave(stretch, self.reader.cycle, 1, threads, deterministic=True)
 
     def describe(self, setting: Setting) -> str:
-        files = f"shard files, shuffled and {CYCLE} at a time, " * bool(self._order.shuffle)
-        return f"{files}{self._order.describe()}, {setting('read_threads')}"
+        files = f"shard files, shuffled and {self.reader.cycle} at a time, " * bool(
+            self._order.shuffle
+        )
+        why = f" ({self.reader.why})" * bool(self.reader.why and self._order.shuffle)
+        return f"{files}{self._order.describe()}{why}, {setting('read_threads')}"
 
 
 class ReadDataset(_Read):

@@ -11,22 +11,26 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from gpupipe.errors import DataError, warn
 from gpupipe.sources import listing
 from gpupipe.sources.bands import band_entries
 from gpupipe.sources.files.delimited import Table, read_table
-from gpupipe.sources.files.frame import read_frame
+from gpupipe.sources.files.frame import Frame, read_frame
 from gpupipe.sources.files.listed import ListedFiles, PathList
 from gpupipe.sources.files.locate import locate
 from gpupipe.sources.files.moved import find_images
 from gpupipe.sources.labels import FLAGS, NUMBER, LabelColumn, class_names
-from gpupipe.sources.source import BATCH_ENTRIES
+from gpupipe.sources.source import BATCH_ENTRIES, Source
+from gpupipe.sources.tables.cells import holds_pixels
+from gpupipe.sources.tables.sequence import SequenceSource
 from gpupipe.sources.text import column_key
 
 _QUANTITIES = re.compile(
     r"(?<![a-z])(age|year|month|day|count|price|score|rating|weight|height|angle)s?(?![a-z])"
 )
+_LOOKED_AT = 100  # cells, to tell whether a frame holds the images themselves
 _ON_WINDOWS = re.compile(r"[A-Za-z]:[\\/]|\\\\")
 
 
@@ -39,14 +43,14 @@ def csv_source(
     classes: Iterable[Any] | None = None,
     label_sep: str | None = None,
     target: str | None = None,
-) -> ListedFiles:
+) -> Source:
     """The images that the manifest lists. Its other columns become fields."""
     path = listing.absolute(path)
     read = functools.partial(read_table, path)
     return _source(read, path, image, label, root, mask, classes, label_sep, target)
 
 
-def frame_source(frame: Any, *arguments: Any) -> ListedFiles:
+def frame_source(frame: Any, *arguments: Any) -> Source:
     """The same for a table in memory. With no root, its paths start at the working folder."""
     return _source(functools.partial(read_frame, frame), None, *arguments)
 
@@ -61,7 +65,7 @@ def _source(
     classes: Iterable[Any] | None,
     label_sep: str | None,
     target: str | None = None,
-) -> ListedFiles:
+) -> Source:
     names, folder = class_names(classes), path and os.path.dirname(path)
     if root is not None:
         folder = listing.absolute(root, "root")
@@ -89,24 +93,45 @@ def _source(
         listing.require_folder(folder)
 
     files, defects = {}, dict[int, str]()
-    for entry, name in file_columns.items():
-        files[entry], missing = _files(table, entry, name, folder)
-        defects = missing | defects
-    warn_of_repeats(table.path, table.cells(file_columns["image"]))
+    cells = (
+        {k: table.values[column_key(n)] for k, n in file_columns.items()}
+        if isinstance(table, Frame)
+        else {}
+    )
+    if not any(holds_pixels(cell) for column in cells.values() for cell in column[:_LOOKED_AT]):
+        for entry, name in file_columns.items():
+            files[entry], missing = _files(table, entry, name, folder)
+            defects = missing | defects
+        warn_of_repeats(table.path, table.cells(file_columns["image"]))
 
     used = {column_key(name) for name, _ in needed}
+    column = (
+        _label_column(table, label_columns, several, names, label_sep) if label_columns else None
+    )
+    fields = {
+        f"csv_{key}" if key in (*BATCH_ENTRIES, "path", *file_columns) else key: table.typed(key)
+        for key in table.columns
+        if key not in used and not (isinstance(table, Frame) and table.holds_files(key))
+    }
+    if not files:
+        return SequenceSource(
+            kind="sequence",
+            location=f"{len(cells['image']):,} rows of a frame",
+            size=len(cells["image"]),
+            payload=dict.fromkeys(cells, tf.TensorSpec([], tf.string)),
+            fields=fields,
+            column=column,
+            row=lambda index: {entry: values[index] for entry, values in cells.items()},
+            owner=table,
+            place=table.place,
+            folder=folder or listing.absolute("."),
+        )
     return ListedFiles(
         kind="csv" if path else "dataframe",
         location=path or files["image"].summary(),
         files=files,
-        column=_label_column(table, label_columns, several, names, label_sep)
-        if label_columns
-        else None,
-        fields={
-            f"csv_{key}" if key in (*BATCH_ENTRIES, "path", *files) else key: table.typed(key)
-            for key in table.columns
-            if key not in used
-        },
+        column=column,
+        fields=fields,
         defects=defects,
         origin=table.place,
     )

@@ -12,6 +12,7 @@ import numpy as np
 from gpupipe.sources.arrays import as_field
 from gpupipe.sources.files.delimited import Table
 from gpupipe.sources.labels import categories_of, label_text
+from gpupipe.sources.tables.cells import holds_pixels
 from gpupipe.sources.text import column_key
 
 _LISTS = (list, tuple, set, frozenset, np.ndarray)
@@ -42,6 +43,12 @@ class Frame(Table):
 
     def classes(self, name: str) -> tuple[str, ...] | None:
         return self.categories[column_key(name)]
+
+    def holds_files(self, name: str) -> bool:
+        """Such a column is no field."""
+        first = next((cell for cell in self.values[name] if cell is not None), None)
+        is_file = isinstance(first, bytes) or (isinstance(first, Mapping) and "bytes" in first)
+        return is_file and holds_pixels(first)
 
     def decimal_mark(self) -> None:
         return None

@@ -18,7 +18,7 @@ from gpupipe.base import machine, storage
 from gpupipe.errors import DataError, warn
 from gpupipe.sources import listing
 from gpupipe.sources.labels import LabelColumn, class_names, digest_column
-from gpupipe.sources.reading import Reader, RowReader, ShardStream, all_over
+from gpupipe.sources.reading import Reader, RowReader, ShardStream, all_over, python_stream
 from gpupipe.sources.shards import columns, shard_files
 from gpupipe.sources.shards.index import ShardFormat, ShardIndex
 from gpupipe.sources.shards.record_values import Form, form_from
@@ -146,17 +146,7 @@ class IndexedShards(Source):
 
     @functools.cached_property
     def _python_stream(self) -> Callable[[tf.Tensor], tf.data.Dataset]:
-        # TensorFlow drops a Python callback with the graph that it was traced in, even while a
-        # dataset still needs it. So it is traced once, in a graph that lives as long as the source.
-        @tf.function(input_signature=[tf.TensorSpec([], tf.int64)], autograph=False)
-        def stream(shard: tf.Tensor) -> tf.data.Dataset:
-            signature = {role: tf.TensorSpec([None], tf.string) for role in self.spans}
-            chunks = tf.data.Dataset.from_generator(
-                self._chunks, output_signature=signature, args=(shard,)
-            )
-            return chunks.unbatch()
-
-        return stream
+        return python_stream(self._chunks, list(self.spans))
 
     def _chunks(self, number: int) -> Iterator[dict[str, np.ndarray]]:
         chunk: list[dict[str, bytes]] = []

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from gpupipe.base import graphs, lanes
+from gpupipe.base.cuda.sharing import leave_room_for_jax
 from gpupipe.base.schema import PICTURES
 from gpupipe.errors import gist
 from gpupipe.sources.dataset import as_dict
@@ -38,6 +39,7 @@ class Parser:
     def __init__(self, fn: Callable[[tf.Tensor], Any], names: Mapping[str, str | None]) -> None:
         if not callable(fn):
             raise TypeError(f"parse must be a function of a serialised record, but got {fn!r}.")
+        leave_room_for_jax()
         self._fn, self._names = fn, names
         self._traced = lanes.eagerly(self._trace)
         state = _python_chance()
@@ -76,8 +78,10 @@ class Parser:
         def summary(record: tf.Tensor) -> dict[str, Any]:
             sample = self._traced(record)
             for name in (name for name in PICTURES if self.types.get(name, tf.string) != tf.string):
-                total = tf.reduce_sum(tf.cast(sample[name], tf.float32) * 2**-32)
-                sample[name] = tf.shape(sample[name]), total
+                values = tf.cast(tf.reshape(sample[name], [-1]), tf.float32) * 2**-32
+                if self.calls_python:  # a plain sum would hide a random flip
+                    values *= tf.sin(tf.cast(tf.range(tf.size(values)), tf.float32))
+                sample[name] = tf.shape(sample[name]), tf.reduce_sum(values)
             return dict(sample)
 
         return tf.function(summary, autograph=False).get_concrete_function(_RECORD)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ import tensorflow as tf
 
 from gpupipe.base import arguments
 from gpupipe.base.lanes.keras_lanes import keras
+from gpupipe.device.contract import check_examples
+from gpupipe.host.built import Built
 from gpupipe.plan.plan import Plan
 from gpupipe.sources.source import Labels
 from gpupipe.training.keras.classes import Renumbering
@@ -39,8 +41,9 @@ class Examples:
     def names(self) -> set[str]:
         return {name for _, name in self._named()}
 
-    def check(self, available: Collection[str]) -> None:
-        """`available` names the numeric entries of an augmented batch."""
+    def require_among(self, built: Built) -> None:
+        """Raise unless the loader's batches have these entries, and they go together."""
+        available = [k for k, spec in built.augmented_spec.items() if spec.dtype != tf.string]
         for argument, name in self._named():
             if name not in available:
                 spare = ", or y=None if the model needs no target" * (argument == "y")
@@ -48,6 +51,8 @@ class Examples:
                     f"{argument}={name!r}, but the numeric entries of the loader's batches are "
                     f"{', '.join(sorted(available))}. Name one of those{spare}."
                 )
+        predicted = [] if self.y is None else tf.nest.flatten(self.y)
+        check_examples(built.host.augmentation, tf.nest.flatten(self.x), predicted)
 
     def _named(self) -> Iterator[tuple[str, Any]]:
         yield from (("x", name) for name in tf.nest.flatten(self.x))

@@ -111,7 +111,10 @@ def _host_half(built: Built) -> Any:
     if decode.value_range and not contents.holds_only_pictures(recipe.source, decode.max_pixels):
         raise ValueError(_NOT_MEASURED)
     if not decode.suits_graph or len(bands_among(recipe.source.payload)) > 1:
-        raise ValueError("gp.export takes one JPEG or PNG for each image, and so no other bands.")
+        raise ValueError(
+            "gp.export takes one JPEG or PNG for each image, as 8 or 16 bits in grey or colour, "
+            "with one value_range or three. Save the model itself, and feed it from a loader."
+        )
     is_flat = recipe.decode is None and recipe.source.payload["image"].shape.rank == 2
 
     def prepare(data: tf.Tensor, number: tf.Tensor) -> tf.Tensor:

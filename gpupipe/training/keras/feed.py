@@ -53,6 +53,11 @@ class StepConsumer:
         return StepFeed(self, host, start, stop, speed)
 
 
+def consumer_of(step: Any, *given: Any) -> Any:
+    """`given` are a `StepConsumer`'s further arguments."""
+    return StepConsumer(step, *given) if isinstance(step, ModelStep) else step.consumer(*given)
+
+
 @dataclass(eq=False)
 class Turn:
     """One batch's step. Call `run` before asking for the next."""

@@ -27,7 +27,7 @@ from gpupipe.plan.settings import Speed
 from gpupipe.training.keras import classes, loop, mistakes
 from gpupipe.training.keras.backup import Backup
 from gpupipe.training.keras.examples import Examples, Names, class_weights
-from gpupipe.training.keras.feed import StepConsumer, Turn
+from gpupipe.training.keras.feed import Turn, consumer_of
 from gpupipe.training.keras.inference import Pass, held_out
 from gpupipe.training.keras.label_range import require_labels_within_outputs
 from gpupipe.training.keras.monitor import InputMonitor, attach, checking, timing
@@ -99,7 +99,7 @@ def fit(
     elif validation_data is not None:
         validate = _by_keras(model, validation_data, validation_steps, validation_batch_size)
 
-    with model.distribute_strategy.scope(), keras_lanes.fitting(model):
+    with keras_lanes.strategy_of(model).scope(), keras_lanes.fitting(model):
         params = {"epochs": epochs, "steps": run.steps}
         callbacks = loop.callback_list(model, callbacks, verbose, True, **params)
         run.train(callbacks, range(initial_epoch, epochs), validate, validation_freq)
@@ -154,7 +154,7 @@ class _Run:
             Promotion.give_all_back()
         inspect = checking(self._monitors, cursor.built, step.examples.names())
         stand_in = functools.partial(_first_batch, speed=cursor.built.speed)
-        consumer = StepConsumer(step, self._has_trained, inspect, stand_in)
+        consumer = consumer_of(step, self._has_trained, inspect, stand_in)
         stream = Stream(cursor, consumer, self._steps_per_epoch)
         with contextlib.ExitStack() as stack:
             stack.callback(stream.close)

@@ -21,7 +21,7 @@ from gpupipe.loader import Loader, cursor_of
 from gpupipe.plan.plan import Plan
 from gpupipe.training.keras import classes, loop, mistakes
 from gpupipe.training.keras.examples import Examples, Names
-from gpupipe.training.keras.feed import StepConsumer, Turn
+from gpupipe.training.keras.feed import Turn, consumer_of
 from gpupipe.training.keras.label_range import require_labels_within_outputs
 from gpupipe.training.keras.monitor import InputMonitor, checking, timing
 from gpupipe.training.keras.step import step_for
@@ -51,7 +51,7 @@ def evaluate(
     mistakes.warn_if_rescaled_twice(model, plan)
     examples = held_out(Examples(x, y, sample_weight), model, cursor_of(loader).built, None)
     test = Pass(model, "test", loader, examples, steps)
-    with model.distribute_strategy.scope():
+    with keras_lanes.strategy_of(model).scope():
         callbacks = loop.callback_list(model, callbacks, verbose, False, epochs=1, steps=test.steps)
         logs = test.evaluate(callbacks)
     return logs if return_dict else keras_lanes.as_list(model, logs)
@@ -96,7 +96,7 @@ def predict(
     mistakes.warn_if_rescaled_twice(model, plan)
     model = averaged(model, tta, cursor_of(loader).built, x)
     run = Pass(model, "predict", loader, Examples(x), steps)
-    with model.distribute_strategy.scope():
+    with keras_lanes.strategy_of(model).scope():
         callbacks = loop.callback_list(model, callbacks, verbose, False, epochs=1, steps=run.steps)
         outputs = run.predict(callbacks)
         if not run.has_gaps(outputs):
@@ -146,7 +146,8 @@ class Pass:
         model.reset_metrics()
         with contextlib.closing(self._batches(monitors)) as batches:
             turns = timing(monitors, batches)
-            last = loop.run_steps(model, "test", turns, Turn.run, callbacks, 0, self._limit)
+            step = lambda turn, most: turn.run(most)  # noqa: E731
+            last = loop.run_steps(model, "test", turns, step, callbacks, 0, self._limit)
         logs = loop.final_logs(model, last)
         callbacks.on_test_end(logs)
         return logs
@@ -213,7 +214,7 @@ class Pass:
 
     def _epoch(self, n: int, monitors: Sequence[InputMonitor]) -> Iterator[Turn]:
         inspect = checking(monitors, self._cursor.built, self._step.examples.names())
-        return self._cursor.epoch(n, StepConsumer(self._step, self._has_trained, inspect))
+        return self._cursor.epoch(n, consumer_of(self._step, self._has_trained, inspect))
 
     def _batches(self, monitors: Sequence[InputMonitor]) -> Generator[Any, None, None]:
         first, self._ahead = self._ahead or self._epoch(0, monitors), None

@@ -16,6 +16,7 @@ from gpupipe.base.lanes.keras_lanes import keras
 from gpupipe.device.augmentation import Augmentation
 from gpupipe.device.augmenter import CheckedAugmenter
 from gpupipe.plan import migrations
+from gpupipe.training.keras.mistakes import require_backend
 from gpupipe.transforms.base import Transform
 from gpupipe.transforms.catalogue import BUILT_IN
 from gpupipe.transforms.crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
@@ -48,6 +49,7 @@ class AugmentLayer(keras_lanes.SeededLayer):
         fill_value: float | Sequence[float] = 0,
         **kwargs: Any,
     ) -> None:
+        require_backend("AugmentLayer")
         check_cuda()
         # Mixed precision would round the pixels before they are resampled.
         super().__init__(**{"autocast": False, **kwargs})

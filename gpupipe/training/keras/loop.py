@@ -66,6 +66,21 @@ def run_steps(
     `step` is told how many steps may run before the next callback. `last_step` is where `batches`
     is cut off, if it is.
     """
+    try:
+        return _run_steps(model, kind, batches, step, callbacks, first_step, last_step)
+    finally:
+        keras_lanes.write_back(model)
+
+
+def _run_steps(
+    model: Model,
+    kind: str,
+    batches: Iterable[Turn],
+    step: Callable[[Turn, int], Any],
+    callbacks: Any,
+    first_step: int,
+    last_step: int | None,
+) -> Any:
     begin, end = (getattr(callbacks, f"on_{kind}_batch_{when}") for when in ("begin", "end"))
     stop = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}[kind]
     logs: Any = {}

@@ -29,6 +29,7 @@ _PIPELINE_CALLS = {
 def check_call(name: str, model: Any, loader: Any, unknown: Mapping[str, Any]) -> None:
     if not isinstance(model, keras.Model):
         raise TypeError(f"gp.{name} takes a Keras model first, but got {type(model).__name__}.")
+    require_backend(f"gp.{name}", also_jax=name != "export")
     refuse_pipeline(loader)
     if not isinstance(loader, Loader):
         raise TypeError(
@@ -43,6 +44,15 @@ def check_call(name: str, model: Any, loader: Any, unknown: Mapping[str, Any]) -
         raise TypeError(f"Call gp.{name} from eager code, not in a tf.function or a graph.")
     if name in ("fit", "evaluate"):
         keras_lanes.require_compiled(model)
+
+
+def require_backend(what: str, also_jax: bool = False) -> None:
+    if keras_lanes.BACKEND not in ("tensorflow", *["jax"] * also_jax):
+        raise ValueError(
+            f"{what} needs Keras's TensorFlow{' or JAX' * also_jax} backend, not "
+            f"{keras_lanes.BACKEND}. On any backend, model.fit, model.evaluate and model.predict "
+            "take loader.dataset(). On JAX, gp.fit, gp.evaluate and gp.predict work too."
+        )
 
 
 def refuse_pipeline(given: Any) -> None:

@@ -21,7 +21,7 @@ _STRATEGIES = (
 
 class Replicas:
     def __init__(self, model: Model) -> None:
-        self.strategy = strategy = model.distribute_strategy
+        self.strategy = strategy = keras_lanes.strategy_of(model)
         with strategy.scope():
             self.distributed = tf.distribute.has_strategy()
         if self.distributed and not isinstance(strategy, _STRATEGIES):

@@ -15,7 +15,6 @@ from gpupipe.base.lanes import keras_lanes
 from gpupipe.base.lanes.keras_lanes import Model
 from gpupipe.base.tracing import traced
 from gpupipe.device import placement
-from gpupipe.device.contract import check_examples
 from gpupipe.host.built import Built
 from gpupipe.host.datasets import HostDatasets
 from gpupipe.training.keras.examples import Examples
@@ -23,12 +22,16 @@ from gpupipe.training.keras.replicas import Replicas
 from gpupipe.transforms.base import Batch
 
 
-def step_for(model: Model, kind: str, built: Built, examples: Examples) -> ModelStep:
+def step_for(model: Model, kind: str, built: Built, examples: Examples) -> Any:
     """A step that is traced once, and kept until the model is compiled again or the loader goes."""
     own = vars(keras_lanes.keras_function(model, kind))
     steps = own.setdefault("_gpupipe_steps", weakref.WeakKeyDictionary()).setdefault(built.host, {})
     key = (repr(examples), bool(model.jit_compile), _runs_eagerly(model), lanes.wants_determinism())
-    if key not in steps:
+    if key not in steps and keras_lanes.BACKEND == "jax":
+        from gpupipe.training.jax.keras_step import JaxStep  # JAX is an extra
+
+        steps[key] = JaxStep(model, kind, built, examples)
+    elif key not in steps:
         steps[key] = ModelStep(model, kind, built, examples)
     return steps[key]
 
@@ -45,10 +48,8 @@ class ModelStep:
         self.devices = [placement.find_device(each) for each in replicas.devices] or [default]
         self.has_run = False
 
-        augmented = {k: s for k, s in built.augmented_spec.items() if s.dtype != tf.string}
-        examples.check(augmented)
-        predicted = [] if examples.y is None else tf.nest.flatten(examples.y)
-        check_examples(built.host.augmentation, tf.nest.flatten(examples.x), predicted)
+        examples.require_among(built)
+        augmented = built.augmented_spec
         self.rows = _rows_of_each(built, replicas.count)
         self._full = built.recipe.batch_size / replicas.count
         rows = self.rows and self.rows * built.plan.augmentation.views

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from gpupipe.base import arguments
 from gpupipe.base.arguments import Size
-from gpupipe.base.lanes.keras_lanes import Model
+from gpupipe.base.lanes.keras_lanes import BACKEND, Model
 from gpupipe.decoding.decoder import FRAME
 from gpupipe.decoding.patches import Tiles
 from gpupipe.device.augmenter import CheckedAugmenter
@@ -77,7 +77,7 @@ def predict_tiles(
 def _aligned(model: Model, built: Built, size: Size, overlap: int) -> int:
     """An overlap with which the tiles start on the cells of every output that is smaller."""
     image = built.augmented_spec["image"]
-    outputs = _outputs(model, built, tf.zeros(image.shape, image.dtype))
+    outputs = _outputs(model, built, np.zeros(image.shape, image.dtype.as_numpy_dtype))
     cell = math.lcm(
         *(_scale(each.shape[1:], size).denominator for each in tf.nest.flatten(outputs))
     )
@@ -138,10 +138,11 @@ def _tiling(built: Built, overlap: int) -> Built:
 
 
 def _predicted(model: Model, built: Built) -> Iterator[_Tile]:
-    for batch in Cursor(built).epoch(0):
+    loader = Loader(Cursor(built))
+    for batch in loader.jax() if BACKEND == "jax" else loader.epoch(0):
         outputs = _outputs(model, built, batch["image"])
         for row, (index, place) in enumerate(
-            zip(batch["index"].numpy(), batch[FRAME].numpy(), strict=True)
+            zip(np.asarray(batch["index"]), np.asarray(batch[FRAME]), strict=True)
         ):
             yield index, place, tf.nest.map_structure(lambda rows, row=row: rows[row], outputs)
 

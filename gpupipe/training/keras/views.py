@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -28,7 +29,7 @@ class ViewMean:
     def __init__(self, built: Built) -> None:
         plan, self._built = built.plan, built
         self._augmentation, steps = plan.augmentation, plan.augmentation.outline()
-        self._is_channels_first = plan.augmentation.is_channels_first()
+        self._layout = Layout.of(built)
         self._crops = plan.recipe.draws_window
         self._moves = self._crops or any(step.moves and not step.is_fixed for step in steps)
         if self._augmentation.joins():
@@ -39,7 +40,7 @@ class ViewMean:
 
     def __call__(self, output: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """`output` is `[views, samples, ...]`, and `keys` are the samples'."""
-        if self._is_channels_first and output.ndim == 5:
+        if self._moves and has_channels_first(output.shape[2:], self._frame, self._layout):
             return np.moveaxis(self._mean(np.moveaxis(output, 2, -1), keys), -1, 1)
         return self._mean(output, keys)
 
@@ -76,7 +77,7 @@ class ViewMean:
     def _frame(self) -> tuple[int, int]:
         """The size of the images that the model gets."""
         shape = self._built.augmented_spec["image"].shape
-        height, width = shape[2:] if self._is_channels_first else shape[1:3]
+        height, width = shape[2:] if self._layout.is_channels_first else shape[1:3]
         return height, width
 
     @functools.cached_property
@@ -88,6 +89,33 @@ def score_shapes(built: Built) -> tuple[tuple[int, ...], ...]:
     """Where the data has boxes or keypoints, the only outputs that are surely something else."""
     has_places = built.host.schema.named("boxes", "keypoints")
     return ((), (1,), (len(built.plan.classes or ()),)) if has_places else ()
+
+
+class Layout(NamedTuple):
+    """What the data says about how a model's output may be laid out."""
+
+    is_channels_first: bool
+    has_maps: bool
+
+    @classmethod
+    def of(cls, built: Built) -> Layout:
+        has_maps = bool({"mask", "target"} & {*built.host.schema})
+        return cls(built.plan.augmentation.is_channels_first(), has_maps)
+
+
+def has_channels_first(shape: tuple[Any, ...], frame: tuple[int, int], layout: Layout) -> bool:
+    """Whether an output is a map with its channels first. A flattened map is refused."""
+    if len(shape) == 3:
+        first, last = (None in s[:2] or is_map(s, frame) for s in ((*shape[1:], 1), shape))
+        return first and (layout.is_channels_first or not last)
+    pixels = frame[0] * frame[1]
+    is_a_row = len(shape) == 1 and layout.has_maps and shape[0] and not shape[0] % pixels
+    if pixels > 1 and (is_a_row or (len(shape) == 2 and pixels in shape and shape != frame)):
+        raise ValueError(
+            f"The model's output of {list(shape)} looks like a flattened map, which can't be "
+            f"turned back. To predict, end the model with Reshape(({frame[0]}, {frame[1]}, -1))."
+        )
+    return False
 
 
 def is_map(shape: tuple[int, ...], frame: tuple[int, int]) -> bool:

@@ -77,6 +77,17 @@ def test_pixels_are_shuffled_cached_and_resumed(path, tmp_path):
     np.testing.assert_allclose(rest["image"] * 255, 255 - PHOTOS[rest["index"]], atol=1e-3)
 
 
+def test_a_random_flip_in_python_is_refused(path):
+    def flipped(png, n):
+        flip = lambda a: a[:, :: np.random.choice([1, -1])]  # noqa: E731
+        image = tf.numpy_function(flip, [tf.io.decode_png(png)], tf.uint8)
+        return tf.ensure_shape(image, [None, None, 3]), n
+
+    np.random.seed(0)
+    with pytest.raises(ValueError, match="different results"):
+        gp.from_tfrecord(path, parse=parsing(flipped))
+
+
 def test_an_index_is_reused_only_by_the_same_parser(path, monkeypatch):
     def labels(shift):
         parse = parsing(lambda png, n: (png, shift(n)))

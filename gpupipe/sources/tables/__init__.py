@@ -1,0 +1,1 @@
+"""Images that lie in the cells of a table, or in the rows of a sequence."""

@@ -1,0 +1,1 @@
+"""JAX as a consumer of the device stage. Only this folder imports it."""
