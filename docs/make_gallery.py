@@ -59,6 +59,7 @@ COLOR = [
     "Lambda(lambda image: 1 - image)",
     "RandAugment(magnitude=15)",
     "TrivialAugment()",
+    "AutoAugment()",
     "MixUp(alpha=4)",
     "CutMix(alpha=4)",
 ]

@@ -162,7 +162,9 @@ def test_a_label_beyond_the_outputs_is_said_before_training():
 @pytest.mark.parametrize("way", ["dataset", "host_dataset"])
 def test_a_peek_by_keras_uses_up_no_epoch(way):
     loader = DATA.shuffle().batch(4).options(engine="graph").build()
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    # No collective, since a process can't have groups of two sizes.
+    summed = tf.distribute.ReductionToOneDevice()
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], summed).scope():
         model = classifier(4)
     if way == "dataset":
         model.fit(loader.dataset(initial_epoch=3), initial_epoch=3, epochs=5, verbose=0)

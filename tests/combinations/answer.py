@@ -127,6 +127,9 @@ def check_row(recipe, row):
     if recipe.boxes:
         edges = ((box(number).reshape(2, 2) - corner) / step).clip(0, size)
         edges = np.sort(np.where([True, flips_y], size - edges, edges), axis=0)
-        np.testing.assert_allclose(row["boxes"], [edges.ravel()], atol=0.02)
+        # Sampled twice at the nearest pixel, the ramps tell the corner only to within one.
+        is_rough = recipe.decoding == "nearest" and recipe.fit == "random crop" and recipe.cache
+        reach = 0.02 + bool(is_rough) / step[0]
+        np.testing.assert_allclose(row["boxes"], [edges.ravel()], atol=reach)
         assert row["box_labels"] == [number % 2]
     return (*corner, flips_y)

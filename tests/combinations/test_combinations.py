@@ -66,14 +66,15 @@ def check_epoch(recipe, shards):
 
 def check_resuming(recipe, loader, fresh, second_epoch):
     """A new loader goes on from the second epoch's first batch, with nothing kept yet."""
+    steps = min(len(loader) - 1, 1)  # after an epoch's last step comes the next epoch
     if recipe.consumer == "input_fn":
-        steps = min(len(loader) - 1, 1)  # after an epoch's last step comes the next epoch
         rest, taken = consumers.by_input_fn(fresh, step=len(loader) + steps)(), 2 * steps
     else:
         loader.restore(fresh.state() | {"epoch": 1})
-        next(iter(loader))
+        if steps:
+            next(iter(loader))
         fresh.restore(loader.state())
-        rest, taken = consumers.CONSUMERS[recipe.consumer](fresh)(), 1
+        rest, taken = consumers.CONSUMERS[recipe.consumer](fresh)(), steps
     assert len(rest) == len(second_epoch) - taken
     for got, expected in zip(rest, second_epoch[taken:], strict=True):
         for name, values in expected.items():

@@ -30,7 +30,7 @@ def gap(ours, theirs):
 @pytest.fixture
 def python_calls(monkeypatch):
     calls, real = [], fallback.decode_image
-    monkeypatch.setattr(fallback, "decode_image", lambda d, **o: calls.append(d) or real(d, **o))
+    monkeypatch.setattr(fallback, "decode_image", lambda d, *o: calls.append(d) or real(d, *o))
     return calls
 
 

@@ -14,6 +14,7 @@ from scipy.spatial import distance
 from tensorflow import keras
 
 import gpupipe as gp
+from gpupipe.base.lanes.keras_lanes import KERAS_3
 from tests.docs import plain_pipelines
 from tests.pictures import joined, photo
 from tests.transforms.running import change, copies
@@ -118,6 +119,8 @@ def agree(call, counterpart):
 
 @pytest.mark.parametrize("call, counterpart", ROWS, ids=[call[:48] for call, _ in ROWS])
 def test_a_row_gives_what_its_original_does(call, counterpart):
+    if "RandomContrast" in call and not KERAS_3:
+        pytest.skip("Keras 2 draws one factor for a whole batch")
     assert agree(call, counterpart)
 
 

@@ -105,7 +105,7 @@ def test_turned_jpegs_and_their_boxes(tmp_path, echo):
 def test_foreground_against_counting_every_window():
     size, places = (6, 8), patches.draw_places(keys(60))
     search = tf.function(
-        lambda planes: patches.corners_with_foreground(planes, 3, places, size, 0.5),
+        lambda planes: patches.corners_with_foreground(planes, places, size, 0.5, 3),
         input_signature=[tf.TensorSpec([None, None, 1], tf.uint16)],
         autograph=False,
     )

@@ -26,12 +26,12 @@ def test_other_files_are_decoded_while_a_slow_one_is(files, monkeypatch):
     slow, decode = (files / "a/00.bmp").read_bytes(), fallback.decode_image
     others, overtaken, seen = itertools.count(1), threading.Event(), []
 
-    def watched(data, **options):
+    def watched(data, *options):
         if data == slow:
             seen.append(overtaken.wait(20))
         elif next(others) == 12:
             overtaken.set()
-        return decode(data, **options)
+        return decode(data, *options)
 
     monkeypatch.setattr(fallback, "decode_image", watched)
     [batch] = loader.epoch(0)

@@ -170,6 +170,6 @@ def test_the_gallery_has_every_transform():
     kinds = {name: getattr(gp, name) for name in gp.__all__ if name[0].isupper()}
     public = {name for name, kind in kinds.items() if issubclass(kind, Transform)}
     invisible = {"Normalize", "ToRange", "Cast", "ColorTransform", "GeometricTransform"}
-    invisible |= {"Standardize", "KeepTarget"}
+    invisible |= {"Standardize", "KeepTarget", "ChannelsFirst"}
     assert shown == public - invisible
     assert len(np.unique(script["examples"]("Rotate(30)"), axis=0)) == 3

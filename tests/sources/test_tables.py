@@ -161,3 +161,31 @@ def test_a_frame_of_bytes(cells):
     source = gp.from_dataframe(frame, image="image")
     assert source.table().keys() == {"index", "path", "label", "patient"}
     np.testing.assert_array_equal(pixels(source), PHOTOS)
+
+
+def test_classes_reorder_the_datas_own_names(tmp_path):
+    saved(tmp_path / "a.parquet", ["dog", "cat"], image=CELLS[:2], label=[0, 1])
+    saved(tmp_path / "b.parquet", ["cat", "dog"], image=CELLS[:2], label=[0, 1])
+    source = gp.from_parquet(tmp_path, classes=["cat", "dog"])
+    assert source.table()["label"].tolist() == [1, 0, 0, 1]
+    renamed = gp.from_parquet(tmp_path / "a.parquet", classes=["Hund", "Katze"])
+    assert renamed.table()["label"].tolist() == [0, 1]
+    with pytest.raises(ValueError, match="lacks 'dog'"):
+        gp.from_parquet(tmp_path, classes=["cat", "Hund"])
+
+
+def test_a_pairs_second_item_may_be_a_mask_or_a_dict():
+    mask = np.eye(8, dtype=np.uint8)
+    with pytest.raises(gp.DataError, match='mask="mask"'):
+        gp.from_sequence([(FILES[0], mask)])
+    got = joined(built(gp.from_sequence([(FILES[0], mask)], mask="mask")))
+    np.testing.assert_array_equal(got["mask"], [mask])
+    rows = [(FILES[0], {"label": n, "v": [n, 2.0], "id": 2**60 + 1 if n else None}) for n in (1, 0)]
+    table = gp.from_sequence(rows).table()
+    assert table["label"].tolist() == [1, 0] and table["v"].tolist() == [[1, 2], [0, 2]]
+    assert table["id"].tolist() == [str(2**60 + 1), ""]
+
+
+def test_integers_with_no_scale_are_refused():
+    with pytest.raises(gp.DataError, match=r"rows\[0\].*uint8"):
+        joined(built(gp.from_sequence([PHOTOS[0].astype(np.int64)])))

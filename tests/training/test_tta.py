@@ -77,7 +77,8 @@ def test_overlapping_tiles_start_on_a_small_outputs_cells():
 
 
 def test_channels_first_replicas_and_a_second_input():
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    summed = tf.distribute.ReductionToOneDevice()
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], summed).scope():
         image, gain = keras.Input((3, 8, 8)), keras.Input((1, 1, 1))
         shifted = keras.layers.Lambda(lambda it: tf.roll(it[0], 1, 3) * it[1])([image, gain])
         model = keras.Model([image, gain], shifted)

@@ -111,6 +111,11 @@ def as_file(cell: Any, entry: str, folder: str) -> bytes:
             f"its {entry} is {type(cell).__name__} of {list(pixels.shape)}, but must be a file's "
             "bytes, a path, a Pillow image or an array of [height, width, channels]"
         )
+    if entry == "image" and pixels.dtype == np.int64:
+        raise ValueError(
+            "its image is int64 or nested lists, which have no scale. Make it uint8 or uint16, or "
+            "cast a Hugging Face column to datasets.Image()"
+        )
     bands = np.atleast_3d(pixels).shape[2]
     colours = "rgb" if bands in (3, 4) else "minisblack"
     pixels, layout = (pixels, "contig") if bands > 1 else (pixels.reshape(pixels.shape[:2]), None)
@@ -128,6 +133,26 @@ def label_column(
     """Samples whose label is null are added to `defects`."""
     rows = [[value] if type(value) in (int, float, str) else _listed(value) for value in values]
     return join_labels(rows, key, classes, name, defects)
+
+
+def renumbered(
+    labels: Sequence[Any], stated: Sequence[str] | None, classes: Sequence[str] | None
+) -> Sequence[Any]:
+    """From the data's own class numbers to those of `classes`. Other names only rename them."""
+    if not stated or not classes:
+        return labels
+    place = {name: at for at, name in enumerate(classes)}
+    if all(place.get(name, at) == at for at, name in enumerate(stated)):
+        return labels
+    for name in (name for name in stated if name not in place):
+        raise ValueError(f"classes has the data's own names in another order, but lacks {name!r}.")
+    new = {at: place[name] for at, name in enumerate(stated)}
+    return [
+        [new.get(each, each) for each in label]
+        if isinstance(label, list)
+        else new.get(label, label)
+        for label in labels
+    ]
 
 
 def _listed(value: Any) -> list[Any] | None:
@@ -159,6 +184,8 @@ def _field(values: Sequence[Any]) -> np.ndarray | None:
     if kinds and all(issubclass(kind, str) for kind in kinds):
         return np.array([value or "" for value in values], object)
     if kinds and all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
+        if None in values and kinds == {int} and max(abs(value or 0) for value in values) > 2**53:
+            return _field([value if value is None else str(value) for value in values])  # as ids
         return np.array([np.nan if value is None else value for value in values])
     if kinds <= {list, np.ndarray} and len({np.size(value) for value in values}) == 1:
         column = np.array(values)

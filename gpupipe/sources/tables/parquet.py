@@ -162,9 +162,13 @@ def parquet_source(
     for path in paths:
         own, small, stated = _listed(path, keys, label)
         groups, names = groups + own, names or stated
+        if label in small and classes is not None:
+            small[label] = list(cells.renumbered(small[label], stated, names))
         tables.append(small | {"": [None] * sum(group.rows for group in own)})
         if stated not in (None, names) and classes is None:
-            raise DataError(path, "names other classes than the files before it. Read it apart.")
+            raise DataError(
+                path, "names other classes than the files before it. Give them all as classes=."
+            )
     starts = tuple(itertools.accumulate((group.rows for group in groups), initial=0))
     name = functools.partial(_name, groups, starts)
     defects = {

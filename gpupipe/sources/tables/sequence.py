@@ -72,12 +72,15 @@ def sequence_source(
         rows = _undecoded(rows.with_format(None), keys.values())
     read = functools.partial(_row, rows, image, label_key or "label")
     label_key = _checked_keys(read, size, keys, label_key)
-    columns: Mapping[str, Sequence[Any]] = {}
+    columns: dict[str, Sequence[Any]] = {}
     if is_hugging_face:
-        columns = rows.remove_columns(_large_columns(rows, keys.values()))[:]
-        names = names or _class_names(rows.features.get(label_key))
+        small = [key for key in rows.features if key not in _large_columns(rows, keys.values())]
+        columns = dict(rows.select_columns(small)[:]) if small else {}
+        if stated := _class_names(rows.features.get(label_key)):
+            columns[str(label_key)] = cells.renumbered(columns[str(label_key)], stated, names)
+            names = names or stated
     elif label_key:
-        columns = _scanned(read, size, keys.values(), label_key, defects)
+        columns = {**_scanned(read, size, keys.values(), label_key, defects)}
     given = columns[label_key] if label_key else None if isinstance(label, str) else label
     if given is not None and len(given) != size:
         raise ValueError(f"label has {len(given):,} values, but there are {size:,} rows.")
@@ -105,7 +108,9 @@ def _row(rows: Any, image: str, label: str, index: int) -> Row:
     except Exception as error:  # the user's own code may raise anything
         return f"reading it raised {type(error).__name__}: {error}"
     if isinstance(row, tuple | list) and len(row) == 2:
-        return {image: row[0], label: row[1]}
+        if isinstance(row[1], Mapping) and "bytes" not in row[1]:
+            return {**row[1], image: row[0]}
+        return {image: row[0], "mask" if cells.holds_pixels(row[1]) else label: row[1]}
     return row if isinstance(row, Mapping) and "bytes" not in row else {image: row}
 
 
@@ -128,6 +133,8 @@ def _checked_keys(
         if isinstance(row := read(index), str):
             continue
         is_bare = label == "label" and row.keys() == set(keys.values())
+        if "mask" not in keys and row.keys() == {keys["image"], "mask"} and label:
+            raise DataError(f"rows[{index}]", 'has a mask and no label. Give mask="mask".')
         for role, key in {**keys, **({"label": label} if label and not is_bare else {})}.items():
             if key not in row:
                 fix = f"Name the right one with {role}=" + ", or give label=None" * (
@@ -150,7 +157,8 @@ def _scanned(
         for key, value in row.items():
             if isinstance(value, bytes) and len(value) <= _LONGEST_FIELD and b"\0" not in value:
                 value = value.decode(errors="replace")
-            is_small = isinstance(value, int | float | str | np.generic)
+            is_short = isinstance(value, list) and 0 < len(value) <= _LONGEST_FIELD
+            is_small = isinstance(value[0] if is_short else value, int | float | str | np.generic)
             if key == label or (is_small and isinstance(key, str) and key not in left_out):
                 if key not in columns:
                     columns[key] = [None] * size

@@ -72,7 +72,9 @@ class Examples:
             weight = by_class if weight is None else _times(by_class, weight)
         x = tf.nest.map_structure(batch.get, self.x)
         if self.y is None:
-            return keras.utils.pack_x_y_sample_weight(x, None, weight)
+            # Keras 2 would leave a list of inputs bare, and then take its second for y.
+            is_list = weight is None and isinstance(x, list)
+            return (x,) if is_list else keras.utils.pack_x_y_sample_weight(x, None, weight)
         y = tf.nest.map_structure(lambda name: self._target(name, batch[name]), self.y)
         return keras.utils.pack_x_y_sample_weight(x, y, weight)
 

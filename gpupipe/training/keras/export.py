@@ -91,7 +91,9 @@ def export(model: Model, loader: Loader, path: str | os.PathLike[str], *, tta: T
     archive.track(model)
     archive.add_endpoint("serve", function)
     names = [name.encode(errors="replace") for name in classes.known_to(model, built.plan)]
-    archive.add_endpoint("classes", lambda: tf.constant(names, tf.string), input_signature=[])
+    listed = tf.function(lambda: tf.constant(names, tf.string), [], autograph=False)
+    listed.get_concrete_function()  # Keras 2 takes an empty signature for none
+    archive.add_endpoint("classes", listed)
     with contextlib.redirect_stdout(io.StringIO()):  # Keras prints every variable
         archive.write_out(os.fspath(path))
 
