@@ -90,7 +90,7 @@ SLOW = [
 # test that matches none runs on the current lane alone, unless it is marked `k80`.
 ON_BOTH_LANES = {
     "base/*": 1,
-    "combinations/*": 12,
+    "combinations/*": 24,
     "compat/*": 1,
     "decoding/test_as_drawn.py::*png*": 1,
     "decoding/test_as_drawn.py::*half_turn*": 3,
