@@ -7,7 +7,7 @@ import functools
 import io
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -121,6 +121,18 @@ def as_file(cell: Any, entry: str, folder: str) -> bytes:
     pixels, layout = (pixels, "contig") if bands > 1 else (pixels.reshape(pixels.shape[:2]), None)
     tifffile.imwrite(file, pixels, photometric=colours, planarconfig=layout, metadata=None)
     return file.getvalue()
+
+
+def first_missing(
+    keys: Mapping[str, str], label: str | None, present: Container[str]
+) -> tuple[str, str] | None:
+    """The first column that was asked for and isn't there, and what to do about it."""
+    for role, key in keys.items():
+        if key not in present:
+            return key, f"Name the right one with {role}="
+    if label and label not in present:
+        return label, "Name the right one with label=, or give label=None"
+    return None
 
 
 def label_column(

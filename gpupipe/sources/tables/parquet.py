@@ -227,17 +227,11 @@ def _listed(
     try:
         with _opened(path) as file:
             schema, metadata = file.schema_arrow, file.metadata
-            for role, key in {**keys, **({"label": label} if label else {})}.items():
-                if key not in schema.names:
-                    fix = f"Name the right one with {role}=" + ", or give label=None" * (
-                        role == "label"
-                    )
-                    problem = f"it has no column {key!r}, but {schema.names}. {fix}"
-                    return (
-                        [Group(path, stamp, 0, 0, max(metadata.num_rows, 1), 0, None, problem)],
-                        {},
-                        None,
-                    )
+            if missing := cells.first_missing(keys, label, schema.names):
+                key, fix = missing
+                problem = f"it has no column {key!r}, but {schema.names}. {fix}"
+                unread = Group(path, stamp, 0, 0, max(metadata.num_rows, 1), 0, None, problem)
+                return [unread], {}, None
             small = [each.name for each in schema if each.name == label or _is_small(each.type)]
             table = file.read([name for name in small if name not in keys.values()])
     except (OSError, ValueError) as error:

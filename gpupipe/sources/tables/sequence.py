@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,7 +74,7 @@ def sequence_source(
     label_key = _checked_keys(read, size, keys, label_key)
     columns: dict[str, Sequence[Any]] = {}
     if is_hugging_face:
-        small = [key for key in rows.features if key not in _large_columns(rows, keys.values())]
+        small = _small_columns(rows, keys.values())
         columns = dict(rows.select_columns(small)[:]) if small else {}
         if stated := _class_names(rows.features.get(label_key)):
             columns[str(label_key)] = cells.renumbered(columns[str(label_key)], stated, names)
@@ -135,12 +135,9 @@ def _checked_keys(
         is_bare = label == "label" and row.keys() == set(keys.values())
         if "mask" not in keys and row.keys() == {keys["image"], "mask"} and label:
             raise DataError(f"rows[{index}]", 'has a mask and no label. Give mask="mask".')
-        for role, key in {**keys, **({"label": label} if label and not is_bare else {})}.items():
-            if key not in row:
-                fix = f"Name the right one with {role}=" + ", or give label=None" * (
-                    role == "label"
-                )
-                raise DataError(f"rows[{index}]", f"has no {key!r}, but {list(row)}. {fix}.")
+        if missing := cells.first_missing(keys, None if is_bare else label, row):
+            key, fix = missing
+            raise DataError(f"rows[{index}]", f"has no {key!r}, but {list(row)}. {fix}.")
         return None if is_bare else label
     raise DataError("rows[0]", f"{read(0)}; and so do the rows after it.")
 
@@ -177,9 +174,9 @@ def _undecoded(rows: Any, keys: Iterable[str]) -> Any:
     return rows
 
 
-def _large_columns(rows: Any, keys: Iterable[str]) -> list[str]:
-    binary = (key for key, feature in rows.features.items() if "binary" in repr(feature))
-    return list({*keys, *binary})
+def _small_columns(rows: Any, pictures: Container[str]) -> list[str]:
+    features = rows.features.items()
+    return [key for key, kind in features if key not in pictures and "binary" not in repr(kind)]
 
 
 def _class_names(feature: Any) -> tuple[str, ...] | None:
