@@ -103,3 +103,10 @@ def test_another_backend_is_told_what_works(monkeypatch):
     monkeypatch.setattr("gpupipe.base.lanes.keras_lanes.BACKEND", "torch")
     with pytest.raises(ValueError, match=r"not torch.*loader\.dataset\(\)"):
         gp.predict(tf.keras.Sequential(), None)
+
+
+def test_timestamps_keep_their_values():
+    times = 1.7e9 + np.arange(4)
+    source = gp.from_arrays(np.zeros((4, 8, 8, 3), np.uint8), time=times, small=times / 1e9)
+    [batch] = source.batch(4).options(engine="graph").build().jax()
+    assert batch["time"].tolist() == times.tolist() and isinstance(batch["small"], jax.Array)

@@ -48,6 +48,8 @@ class JaxRoute:
         self._on_host = [
             k for k, s in specs.items() if s.dtype == tf.string or _is_wide(fields.get(k))
         ]
+        if names is None:  # a model takes its inputs as float32 in any case
+            self._on_host += [k for k in specs if _is_too_large_for_its_float(fields.get(k))]
         self._specs = without(specs, *self._on_host)
         self._stage = JaxStage(host.augmentation, self._specs, sharding, finish)
         if (size := built.recipe.asked_batch_size or built.recipe.batch_size) % self._stage.count:
@@ -91,6 +93,14 @@ def _is_wide(values: np.ndarray | None) -> bool:
         return False
     narrow = jax.dtypes.canonicalize_dtype(values.dtype)
     return bool(narrow != values.dtype and (values.astype(narrow) != values).any())
+
+
+def _is_too_large_for_its_float(values: np.ndarray | None) -> bool:
+    """Whether float32 would lose even whole numbers, as it does of a timestamp."""
+    if values is None or values.dtype != np.float64:
+        return False
+    is_narrowed = jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype
+    return bool(is_narrowed and (np.abs(values[np.isfinite(values)]) > 2**24).any())
 
 
 def _check(built: Built, sharding: Any) -> None:
