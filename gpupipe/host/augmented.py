@@ -6,6 +6,7 @@ augments on the device and copies the result back, while the model is busy with 
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from gpupipe.base.lanes.callers import keras_is_peeking
 from gpupipe.device.contract import check_examples
 from gpupipe.errors import warn
 from gpupipe.host.cursor import Cursor
+from gpupipe.host.feeder import Closed
 from gpupipe.host.route import Route
 from gpupipe.plan.epoch import Position
 from gpupipe.plan.plan import Plan
@@ -69,11 +71,12 @@ def augmented_dataset(
 
     def one_pass() -> Iterator[Any]:
         batches = coming()
-        for number, batch in enumerate(batches, 1):
-            if number == length:
-                next(batches, None)  # Keras never asks beyond the length, so end the epoch now
-            if len(next(iter(batch.values()))):
-                yield element(batch)
+        with contextlib.suppress(Closed):  # at exit, where TensorFlow would print it
+            for number, batch in enumerate(batches, 1):
+                if number == length:
+                    next(batches, None)  # Keras never asks beyond the length, so end the epoch now
+                if len(next(iter(batch.values()))):
+                    yield element(batch)
 
     options = tf.data.Options()
     options.autotune.enabled = False  # it would read ahead, and so move the loader's position

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from gpupipe.base import lanes
+from gpupipe.base.lanes import iterators
 from gpupipe.host.conveyor import Delivery
 from gpupipe.plan.epoch import Position
 
@@ -21,6 +22,10 @@ T = TypeVar("T")
 Group = Iterable[Delivery] | Position
 
 _running: dict[threading.Thread, Callable[[], None]] = {}
+
+
+class Closed(RuntimeError):
+    """A batch was asked of a feeder that has been closed."""
 
 
 class Feeder:
@@ -34,23 +39,28 @@ class Feeder:
         self.position = start
         self._group: Iterator[Delivery] = iter(())
         self._ready: queue.SimpleQueue[Group | BaseException] = queue.SimpleQueue()
-        ready, room, closed = self._ready, threading.Semaphore(ahead), threading.Event()
-        self._room = room
+        # Not a semaphore: the garbage collector may call `close` on a thread that holds its lock.
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        ready, room, closed = self._ready, self._room, list[bool]()
+        for _ in range(ahead):
+            room.put(None)
 
         # Neither function refers to `self`, so that dropping the feeder ends its thread.
         def close() -> None:
-            closed.set()
-            room.release()
+            closed.append(True)
+            room.put(None)
 
         def feed() -> None:
             try:
                 with contextlib.closing(groups):
-                    while room.acquire() and not closed.is_set():
+                    while room.get() is None and not closed:
                         group = next(groups)
                         if isinstance(group, Position):
-                            room.release()
+                            room.put(None)
                         ready.put(group)
                         del group  # or its memory would stay taken while this thread waits
+                # Whoever still waits for a batch, as a dataset's thread may at exit, must wake.
+                ready.put(Closed("The loader has stopped reading."))
             except StopIteration:
                 pass
             except BaseException as error:
@@ -69,7 +79,7 @@ class Feeder:
                 self.position = group
                 return None
             self._group = iter(group)
-            self._room.release()
+            self._room.put(None)
         batch, self.position = delivery
         return batch
 
@@ -106,7 +116,18 @@ def _started(work: Callable[[], None], close: Callable[[], None]) -> threading.T
 
 @atexit.register
 def _stop_all() -> None:
-    """A thread that is inside TensorFlow when Python shuts down aborts the process."""
+    """Python kills the threads that still need it when it shuts down.
+
+    One of ours that is inside TensorFlow then aborts the process. One of tf.data's that is inside
+    a call back into Python never reports back, and its iterator waits for it for ever.
+    """
+    _stop_threads()
+    if lanes.has_started() and not lanes.is_forked_child():
+        iterators.end_all()
+        _stop_threads()  # a repeated `loader.dataset()` may have started another meanwhile
+
+
+def _stop_threads() -> None:
     running = _running.copy()
     for close in running.values():
         close()

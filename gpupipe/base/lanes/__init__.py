@@ -35,7 +35,7 @@ def private(owner: Any, name: str) -> Any:
         raise RuntimeError(
             f"gpupipe needs {where}.{name}, which the installed TensorFlow "
             f"({tf.__version__}) or its Keras doesn't have. Upgrade gpupipe, or install the "
-            "versions that its README lists as tested."
+            "versions that docs/guides/setup.md lists as tested."
         ) from None
 
 
@@ -190,6 +190,15 @@ def graphs_that_ran() -> Iterator[list[Any]]:
         private(_CONTEXT, "disable_graph_collection")()
 
 
+def has_started() -> bool:
+    """Whether TensorFlow has set up its devices and threads."""
+    return getattr(private(_CONTEXT, "context_safe")(), "_context_handle", None) is not None
+
+
+def is_forked_child() -> bool:
+    return _forked_after_start
+
+
 def refuse_forked_child() -> None:
     """A fork copies TensorFlow's thread pools without their threads, so any work would hang."""
     if _forked_after_start:
@@ -201,8 +210,7 @@ def refuse_forked_child() -> None:
 
 def _note_fork() -> None:
     global _forked_after_start
-    running = private(_CONTEXT, "context_safe")()
-    _forked_after_start = getattr(running, "_context_handle", None) is not None
+    _forked_after_start = has_started()
 
 
 if hasattr(os, "register_at_fork"):
