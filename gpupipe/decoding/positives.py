@@ -12,7 +12,7 @@ from gpupipe.base.draws import fold
 
 # Multiples of these, less their whole parts, cover 0 to 1 far more evenly than random numbers do.
 _FOR_A_SAMPLE, _FOR_AN_EPOCH = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
-_USUAL_VOID, _FEW_CLASSES = 255, 64
+USUAL_VOID, FEW_CLASSES = 255, 64
 
 
 def which_are_positive(
@@ -31,11 +31,11 @@ def objects_in(mask: tf.Tensor, background: tf.Tensor | int, ignored: Sequence[i
     found = mask > tf.cast(background, mask.dtype)
     for label in (label for label in ignored if 0 < label <= mask.dtype.max):
         found &= tf.not_equal(mask, tf.constant(label, mask.dtype))
-    if mask.dtype.is_integer and mask.dtype.max >= _USUAL_VOID:
+    if mask.dtype.is_integer and mask.dtype.max >= USUAL_VOID:
         # Beside small class numbers 255 is the usual ignore label. Otherwise it is white.
-        others = found & tf.not_equal(mask, tf.constant(_USUAL_VOID, mask.dtype))
+        others = found & tf.not_equal(mask, tf.constant(USUAL_VOID, mask.dtype))
         highest = tf.reduce_max(tf.cast(mask, tf.int32) * tf.cast(others, tf.int32))
-        found = tf.cond((highest > 0) & (highest < _FEW_CLASSES), lambda: others, lambda: found)
+        found = tf.cond((highest > 0) & (highest < FEW_CLASSES), lambda: others, lambda: found)
     if found.shape.rank == 2:
         return found
     anywhere = tf.reduce_any(found, 2)

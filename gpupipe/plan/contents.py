@@ -10,7 +10,7 @@ import contextlib
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +22,7 @@ from gpupipe.decoding.libraries.dicom import WHOLE_CT
 from gpupipe.decoding.libraries.integrity import JPEG_MAGIC, PNG_MAGIC
 from gpupipe.decoding.libraries.masks import BLACK, Colour, Key
 from gpupipe.decoding.libraries.stored_image import Window
+from gpupipe.decoding.positives import FEW_CLASSES, USUAL_VOID
 from gpupipe.errors import DataError, warn
 from gpupipe.sources import listing
 from gpupipe.sources.bands import bands_among
@@ -127,6 +128,31 @@ def _kinds(source: Source, max_pixels: int) -> dict[tuple[int, str], fallback.Ki
                     kinds[index, entry] = fallback.kind_of(read(entry, -1), max_pixels=max_pixels)
                     pixels += kinds[index, entry].pixels
     return kinds
+
+
+@_once_for_each_source
+def has_small_mask_classes(source: Source, max_pixels: int) -> bool:
+    """Whether the masks number their objects from 1, so that 255 is an ignore label, not white."""
+    pixels = 0
+    for mask in _some_masks(source, max_pixels):
+        if highest := np.max(mask, where=mask != USUAL_VOID, initial=0):
+            return bool(highest < FEW_CLASSES)
+        if (pixels := pixels + mask.size) > 4 * _MOST_PIXELS:
+            break
+    return False
+
+
+def _some_masks(source: Source, max_pixels: int) -> Iterator[np.ndarray]:
+    spec = source.payload.get("mask")
+    if spec is not None and spec.dtype == tf.string:
+        for _, read in source.peek(_DRAWN_MASKS):
+            with contextlib.suppress(*_BAD_FILE):
+                image = fallback.stored_mask(read("mask", -1), max_pixels=max_pixels)
+                if masks.is_plain(image):
+                    yield masks.mask_of(image, ())
+    elif spec is not None and isinstance(reader := source.reader(in_sequence=False), RowReader):
+        rows = np.fromiter(all_over(source.size or 0, _DRAWN_MASKS), np.int64)
+        yield from (fetch("mask") for _, fetch in reader.each(rows))
 
 
 def mask_format(

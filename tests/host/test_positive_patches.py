@@ -74,3 +74,17 @@ def test_masks_as_people_draw_them(mask, patch):
     got = patches(scans(5, mask), 10, positive=1.0, **patch)
     rows, columns = np.int32(np.round(got["image"][:, 8, 8, :2] * 255) - 100).T
     assert LESIONS[rows, columns].all()
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_an_ignore_label_is_no_object_in_a_mask_that_has_nothing_else(in_files, tmp_path):
+    void = np.uint8(ROWS > 85) * 255
+    masks = [void, void + LESIONS]
+    source = gp.from_arrays(np.stack([SCAN] * 2), mask=np.stack(masks))
+    if in_files:
+        write(tmp_path / "scans", {f"{n}.png": encode(SCAN, "PNG") for n in (0, 1)})
+        write(tmp_path / "masks", {f"{n}.png": encode(masks[n], "PNG") for n in (0, 1)})
+        source = gp.from_folder(tmp_path / "scans", masks=tmp_path / "masks")
+    got = patches(source, 20, positive=1.0)
+    assert (got["mask"][got["index"] == 0, 8, 8] == 255).mean() < 0.2
+    assert (got["mask"][got["index"] == 1, 8, 8] == 1).all()

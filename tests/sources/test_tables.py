@@ -189,3 +189,15 @@ def test_a_pairs_second_item_may_be_a_mask_or_a_dict():
 def test_integers_with_no_scale_are_refused():
     with pytest.raises(gp.DataError, match=r"rows\[0\].*uint8"):
         joined(built(gp.from_sequence([PHOTOS[0].astype(np.int64)])))
+
+
+def test_a_state_is_refused_on_rows_in_another_order():
+    rows = [encode(photo(8, 8, n)) for n in range(4)]
+
+    def loader(rows):
+        return gp.from_sequence(rows).decode(8).batch(2).options(engine="graph").build()
+
+    state = loader(rows).state()
+    loader([*rows]).restore(state)
+    with pytest.raises(ValueError, match="data"):
+        loader(rows[::-1]).restore(state)

@@ -208,11 +208,21 @@ def _decode(plan: Plan, options: DecodeOptions, payload: Schema) -> Decode:
     return Decode(codecs, target, views, notes_frame=crops_later, is_mostly_plain=is_plain)
 
 
+def _masks_have_a_void(plan: Plan, decode: DecodeOptions) -> bool:
+    """The whole source decides, since a mask of only 0 and 255 doesn't tell."""
+    patch, source = decode.patch, plan.source
+    if decode.mask_values or plan.augmentation.rules.instances:
+        return False
+    is_asked = patch and (patch.positive is not None or patch.min_foreground)
+    return "voc" in source.kind.split("+") or bool(
+        is_asked and contents.has_small_mask_classes(source, decode.max_pixels)
+    )
+
+
 def _cut_patches(plan: Plan) -> patches.CutPatches:
     decode, objects = plan.recipe.decode, plan.source.objects
     assert decode is not None and decode.patch is not None
-    void = [VOID] * ("voc" in plan.source.kind.split("+") and not plan.augmentation.rules.instances)
-    ignored = (plan.augmentation.fill.mask_value, *void * (decode.mask_values is None))
+    ignored = (plan.augmentation.fill.mask_value, *[VOID] * _masks_have_a_void(plan, decode))
     places = PatchPlaces(decode, decode.patch, plan.seed, objects, ignored)
     return patches.CutPatches(places, plan.recipe.echo, plan.augmentation.views)
 

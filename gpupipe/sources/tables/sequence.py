@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
+import zlib
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,7 +48,14 @@ class SequenceSource(CellSource):
 
     def fingerprint(self) -> str:
         fields = (name + digest_column(values) for name, values in sorted(self.fields.items()))
-        return storage.digest(self.location, self.column.digest() if self.column else "", *fields)
+        labels = self.column.digest() if self.column else ""
+        return storage.digest(self.location, labels, *fields, self._some_images)
+
+    @functools.cached_property
+    def _some_images(self) -> str:
+        """A row has no name, so only its pixels can show that it has changed places."""
+        images = (read("image", -1) for _, read in self.peek(_MOST_TRIED))
+        return str([zlib.crc32(image) for image in images])
 
     def content_stamp(self) -> None:
         return None
@@ -76,11 +84,11 @@ def sequence_source(
     if is_hugging_face:
         small = _small_columns(rows, keys.values())
         columns = dict(rows.select_columns(small)[:]) if small else {}
-        if stated := _class_names(rows.features.get(label_key)):
-            columns[str(label_key)] = cells.renumbered(columns[str(label_key)], stated, names)
-            names = names or stated
     elif label_key:
         columns = {**_scanned(read, size, keys.values(), label_key, defects)}
+    if label_key and (stated := _stated_classes(rows, label_key, columns[label_key])):
+        columns[label_key] = cells.renumbered(columns[label_key], stated, names)
+        names = names or stated
     given = columns[label_key] if label_key else None if isinstance(label, str) else label
     if given is not None and len(given) != size:
         raise ValueError(f"label has {len(given):,} values, but there are {size:,} rows.")
@@ -179,6 +187,14 @@ def _small_columns(rows: Any, pictures: Container[str]) -> list[str]:
     return [key for key, kind in features if key not in pictures and "binary" not in repr(kind)]
 
 
-def _class_names(feature: Any) -> tuple[str, ...] | None:
-    feature = getattr(feature, "feature", feature)  # that of a list's items
+def _stated_classes(rows: Any, key: str, labels: Sequence[Any]) -> tuple[str, ...] | None:
+    """A Hugging Face set's names, unless its transform has changed the numbers that they name."""
+    if not hasattr(rows, "cast_column") or key not in rows.features:
+        return None
+    if rows.format["type"] == "custom":
+        stored = rows.with_format(None).select_columns([key])[:][key]
+        pairs = zip(labels, stored, strict=True)
+        if any(own is not None and not np.array_equal(own, other) for own, other in pairs):
+            return None
+    feature = getattr(rows.features[key], "feature", rows.features[key])  # that of a list's items
     return cells.distinct_names(getattr(feature, "names", None))
