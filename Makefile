@@ -10,7 +10,7 @@ HAS_DRIVER := $(shell command -v nvidia-smi)
 # An idle process takes tests from a busy one, so every core works to the end.
 PYTEST := pytest -q -p no:cacheprovider --numprocesses $(JOBS) --dist worksteal
 
-.PHONY: demo quick test lint test-current test-k80 test-combinations test-gpu test-versions test-installs bench bench-exported clean
+.PHONY: demo docs quick test lint site test-current test-k80 test-combinations test-gpu test-versions test-installs bench bench-exported clean
 
 demo: .venv/installed
 	.venv/bin/gpupipe autotune --budget 60
@@ -21,12 +21,23 @@ quick: lint
 
 test:
 	$(MAKE) --no-print-directory --jobs $(JOBS) --output-sync .venv/developing .venv-k80/installed .venv-jax/installed
-	$(MAKE) --no-print-directory --keep-going --jobs 1 lint test-current test-k80
+	$(MAKE) --no-print-directory --keep-going --jobs 1 lint site test-current test-k80
 
 lint: .venv/developing
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+
+docs: .venv/developing
+	.venv/bin/python -m docs.make_reference
+	$(MAKE) --no-print-directory site
+
+# Any warning fails it, such as one of a broken link or of a page that no menu lists.
+site: .venv/developing
+	rm -rf build/site
+	.venv/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs --doctree-dir build/doctrees --fresh-env . build/site
+	cp build/site/README.html build/site/index.html
+	@echo "Open build/site/index.html"
 
 test-current: .venv/developing .venv-jax/installed
 	GPUPIPE_JAX_PYTHON=$(CURDIR)/.venv-jax/bin/python .venv/bin/$(PYTEST) $(if $(EVERY_TEST),,-m "not thorough")
@@ -82,7 +93,7 @@ $(UV):
 	touch $@
 
 .venv/developing: .venv/installed
-	$(INSTALL) .venv -e ".[test,lint,notebooks]"
+	$(INSTALL) .venv -e ".[test,lint,docs,notebooks]"
 	touch $@
 
 .venv/benchmarking: .venv/developing

@@ -22,6 +22,12 @@ class DataError(Exception):
     Attributes:
         path: The file, with the record or row where there is one.
         reason: What is wrong with it.
+
+    Example:
+        try:
+            gp.from_files(["missing.jpg"]).decode(32).batch(1).build()
+        except gp.DataError as error:
+            print(error.path, error.reason)
     """
 
     def __init__(self, path: str, reason: str) -> None:
@@ -34,7 +40,15 @@ class DataError(Exception):
 
 
 class PipelineWarning(UserWarning):
-    """The pipeline runs, but probably not as its author meant."""
+    """The pipeline runs, but probably not as its author meant.
+
+    Example:
+        import warnings
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", gp.PipelineWarning)
+            loader = pipeline.build()
+    """
 
 
 def printable(text: str) -> str:

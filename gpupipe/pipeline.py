@@ -55,8 +55,15 @@ _NOT_FOLDERS = ("", "ram", "cpu", "gpu", "disk", "memory", "device")
 class Pipeline:
     """A recipe for batches. Start with a `from_*` function, and end with `build`.
 
-    Every method returns a new pipeline. Whatever the order of the calls, the stages run as:
-    filter and split, shuffle and shard, decode, cache, echo, map, batch, augment.
+    Every method returns a new pipeline. Whatever the order of the calls, the stages run as: filter
+    and split, shuffle and shard, decode, cache, echo, map, batch, augment.
+
+    Example:
+        train = gp.from_folder("photos").shuffle().decode(32).batch(8).augment(gp.FlipLeftRight())
+
+    Notes:
+        - A call that would suggest another order raises, such as `map` after `batch`, `cache` after
+          `map`, or `split` after `batch`. A second `augment` or `map` appends.
     """
 
     __slots__ = ("__weakref__", "_calls", "_loaders", "_recipe")
@@ -95,16 +102,26 @@ class Pipeline:
         return f"<Pipeline from_{source.kind}({source.location!r}){calls}>"
 
     def labels(self, mode: LabelMode, first: int = 0) -> Pipeline:
-        """Say what the labels are.
+        """Say what the labels are, where the data leaves a doubt or you want another form.
 
         Args:
-            mode: `"int"` (int64 class numbers), `"one_hot"` or `"multi_hot"` (float32, a column
-                for each class), or `"float"` (float32 numbers to regress on).
-            first: The stored number of the first class, which becomes class 0. A source's
-                `classes` then start with that one's name.
+            mode: `"int"` (int64 class numbers), `"one_hot"` or `"multi_hot"` (float32, a column for
+                each class), or `"float"` (float32 numbers to regress on).
+            first: The stored number of the first class, which becomes class 0. A source's `classes`
+                then start with that one's name.
 
         Example:
-            records = gp.from_tfrecord("imagenet/train-*").labels("int", first=1)
+            ages = gp.from_csv("scans.csv", label="age").labels("float")
+            for_categorical_loss = gp.from_folder("photos").labels("one_hot")
+
+        Notes:
+            - Without this call, class folders, text, an integer array and a column that holds each
+              of 0 to K - 1 are `"int"`. Numbers with fractions are `"float"`. `label_sep`, lists of
+              names and columns of 0 and 1 are `"multi_hot"`.
+            - An error asks for the mode where whole numbers might be classes or amounts, as in a
+              column named `age`. One asks for a correction where text looks like joined classes, a
+              mistyped number, or one class spelled two ways.
+            - A blank, NaN or infinite label is a `DataError` that names its row.
         """
         source, mode = self._recipe.source, arguments.one_of("mode", mode, get_args(LabelMode))
         if arguments.whole_number("first", first, 0):
@@ -119,8 +136,13 @@ class Pipeline:
     def filter(self, fn: Callable[[dict[str, Any]], Any]) -> Pipeline:
         """Keep the samples for which `fn` is true, before any is read.
 
-        `fn` gets a dict of plain Python values: the fields, `index`, `path`, `label` and
-        `class_name`. With `from_dataset` it gets the element's tensors, as in `Dataset.filter`.
+        Args:
+            fn: Gets a dict of plain Python values: the fields, `index`, `path`, `label` and
+                `class_name` (`class_names` under `"multi_hot"`). With `from_dataset` it gets the
+                element's tensors, as in `Dataset.filter`.
+
+        Example:
+            older = gp.from_csv("scans.csv").filter(lambda row: row["age"] >= 40)
         """
         habits.require_sample_function("filter", fn)
         source = self._recipe.source
@@ -139,13 +161,26 @@ class Pipeline:
         Args:
             fraction: The first one's share of the samples, between 0 and 1.
             seed: Chooses another split. The seed of `build` has no effect on it.
-            group: What keeps samples on one side: a field, such as a patient's id, or a function
-                of the dict that `filter` gets.
+            group: What keeps samples on one side: a field, such as a patient's id, or a function of
+                the dict that `filter` gets. The shares are then approximate, and a warning says if
+                `fraction` is missed by more than 0.1.
             stable: True goes by the hash alone, so that no sample ever moves, and the shares are
                 right only on average. False deals by position, and so anew when a file is added.
+                Use it only to repeat an earlier release's split.
 
         Example:
             train, val = gp.from_csv("scans.csv").split(0.8, group="patient")
+
+        Notes:
+            - Each class is kept in proportion to within one sample. Where a sample has several
+              classes or boxes, the rarest is settled first. Floats are divided by up to 20
+              quantiles of their first column.
+            - A sample's name is its file's path from the source's root, or for a list its own name
+              with its folder's. A record's is its shard's name and its place or key there, and an
+              array's is its row's number. If such data is rewritten in another order, give `group`
+              a field that identifies each sample.
+            - A file stays on one side also across `concat` and through symbolic links. Copies of a
+              file are separate files, and `gpupipe check` finds them.
         """
         source = self._require_table("split")
         stable = arguments.one_of("stable", stable, (None, False, True))
@@ -161,7 +196,12 @@ class Pipeline:
     ) -> list[tuple[Pipeline, Pipeline]]:
         """`k` pairs `(train, validation)` with the same mix of labels, for cross-validation.
 
-        Each sample is in exactly one validation part. The other arguments are as in `split`.
+        Each sample is in exactly one validation part. A few may move among folds when files are
+        added.
+
+        Args:
+            k: How many folds, from 2.
+            seed, group, stable: As in `split`.
 
         Example:
             train, val = gp.from_folder("photos").folds(5)[0]
@@ -187,6 +227,9 @@ class Pipeline:
             count: At most so many samples, with the same mix of labels.
             per_class: At most so many of each class. A sample with several counts for its rarest.
             seed: Chooses another subset.
+
+        Example:
+            few = gp.from_folder("photos").take(per_class=5)
         """
         source = self._require_table("take")
         if count is None and per_class is None:
@@ -202,8 +245,13 @@ class Pipeline:
     def table(self) -> dict[str, np.ndarray]:
         """The chosen samples as columns, in the order of `gp.predict`'s rows. No image is read.
 
-        They are `index`, `path`, the fields, and any `label`: class numbers (also for
-        `"one_hot"`), a flag for each class (`"multi_hot"`), or floats.
+        They are `index`, `path`, the fields, and any `label`: class numbers (also for `"one_hot"`),
+        a flag for each class (`"multi_hot"`), or floats. Under `on_error="skip"` it lacks the
+        samples that are known to be bad without decoding.
+
+        Example:
+            table = gp.from_csv("scans.csv").table()
+            print(table["path"][table["age"] > 60])
         """
         source, recipe = self._require_table("table"), self._recipe
         if recipe.shard[1] > 1:
@@ -221,11 +269,22 @@ class Pipeline:
 
         It reads each chosen sample once, after `decode` and any `map`, and before `augment`. A
         channel that never changes gets a `std` of 1.
+
+        Example:
+            normalize = gp.Normalize(*gp.from_folder("photos").decode(32).stats())
         """
         return lanes.eagerly(lambda: pixel_stats(self._recipe))
 
     def vector(self, name: str, *columns: str) -> Pipeline:
-        """Add numeric fields to the batch as one float32 entry `name`, of `[batch, columns]`."""
+        """Add numeric fields to the batch as one float32 entry, for `gp.fit(x=["image", name])`.
+
+        Args:
+            name: The new entry, of `[batch, columns]`.
+            *columns: The fields. They aren't scaled, and a blank among them is an error at `build`.
+
+        Example:
+            with_facts = gp.from_csv("scans.csv").vector("facts", "age")
+        """
         found = table.vector_columns(self._recipe.source, name, columns)
         if name in self._recipe.vectors:
             raise ValueError(f"The pipeline already has a vector {name!r}.")
@@ -254,8 +313,17 @@ class Pipeline:
         """Give each epoch its own order.
 
         Args:
-            buffer: None for an exact permutation, or `"auto"` where the source can only stream.
-                A number of samples or `"auto"` reads in sequence through a buffer of encoded bytes.
+            buffer: None for an exact permutation, or `"auto"` where the source can only stream. A
+                number of samples or `"auto"` reads in sequence through a buffer of encoded bytes.
+
+        Example:
+            train = gp.from_folder("photos").shuffle()
+
+        Notes:
+            - A buffer fills before the first batch. Shard files are shuffled ahead of it, and read
+              16 at a time.
+            - `"auto"` is the tuned size, or what fits in an eighth of the memory, up to 2 GiB. For
+              a dataset of unknown size it is at most 10,000.
         """
         if buffer is not None and buffer != "auto":
             buffer = arguments.whole_number(
@@ -266,21 +334,50 @@ class Pipeline:
     def balance(self) -> Pipeline:
         """Draw every class equally often, in epochs as long as before.
 
-        A sample that comes several times in an epoch is augmented differently each time.
+        A sample that comes several times in an epoch is augmented differently each time. With
+        `"multi_hot"` labels, the samples that have no class count as one more. Floats, and boxes
+        alone, can't be balanced.
+
+        Example:
+            train = gp.from_csv("scans.csv").balance().shuffle()
         """
         self._require_table("balance")
         return self._after("balance", balance=True)
 
     @habits.naming_counterparts
     def repeat(self) -> Pipeline:
-        """Make one endless stream of epochs, for training by steps."""
+        """Make one endless stream of epochs, for training by steps.
+
+        Each epoch still has its own last batch, which `batch(remainder=...)` decides about.
+
+        Example:
+            endless = gp.from_folder("photos").shuffle().repeat()
+        """
         return self._after("repeat", repeat=True)
 
     @habits.naming_counterparts
     def shard(self, index: int, count: int) -> Pipeline:
-        """Keep worker `index`'s part (from 0) of each epoch, among `count` workers with one seed.
+        """Keep one worker's part of each epoch, among workers that all build with one seed.
 
         The parts are disjoint, together complete, and take equally many steps.
+
+        Args:
+            index: This worker's number, from 0.
+            count: How many workers there are.
+
+        Example:
+            second_of_two = gp.from_folder("photos").shuffle().shard(1, 2)
+
+        Notes:
+            - A worker gets every n-th sample of the epoch's order. From shards that are read in
+              sequence it gets an equal stretch of the files laid end to end, so there may be fewer
+              files than workers.
+            - With `from_dataset` each worker reads it all, in the same order. If its size is
+              unknown, it is also read once at the start to count it.
+            - A worker that is one sample short of another batch cuts its last batch in two, or with
+              `remainder="pad"` adds a batch of padding. With `"drop"`, all drop the last step.
+            - A worker that has skipped samples ends with shorter or empty batches, or with padding.
+              One that has skipped its whole share of an epoch raises an error.
         """
         count = arguments.whole_number("shard's count", count, int(not index))
         index = arguments.whole_number("shard's index", index, 0)
@@ -308,25 +405,27 @@ class Pipeline:
     ) -> Pipeline:
         """Decode each image on the host, turn it upright and bring it to one size.
 
+        See docs/images.md for the formats, and for how each value is read.
+
         Args:
             size: `n` or `(height, width)`, in pixels.
-            channels: 1 (grey), 3 (RGB), 4 (RGBA) or any number of bands. By default the data's
-                own bands, and 3 for grey and colour pictures.
+            channels: 1 (grey), 3 (RGB), 4 (RGBA) or any number of bands. By default the data's own
+                bands, and 3 for grey and colour pictures.
             dtype: `"uint8"` or `"uint16"`: what a `map` gets, and what crosses to the device. By
                 default `"uint16"` if the data is deeper than 8 bits.
-            fit: `"stretch"`, `"crop"` (the middle), `"pad"` (with black), or a
-                `RandomResizedCrop` or a `Patch`, which are cut inside the JPEG decoder.
+            fit: `"stretch"`, `"crop"` (the middle), `"pad"` (with black), or a `RandomResizedCrop`
+                or a `Patch`, which are cut inside the JPEG decoder.
             antialias: Filter every reduction as Pillow does. Slower; neither way skips pixels.
             max_value: The stored value that counts as white, such as 4095 for 12-bit scans.
             on_error: `"raise"` a `DataError` for a bad sample, or `"skip"` and count it.
             max_pixels: Larger images are refused by their header. Every 4 bands count once.
-            mask_values: From a mask's stored values to class numbers, such as `{0: 0, 255: 1}`,
-                or from its colours, such as `{(0, 0, 0): 0, (128, 0, 0): 1}`.
+            mask_values: From a mask's stored values to class numbers, such as `{0: 0, 255: 1}`, or
+                from its colours, such as `{(0, 0, 0): 0, (128, 0, 0): 1}`.
             annotated: Whether masks, boxes and keypoints refer to the pixels as `"stored"`, or to
-                the image turned `"upright"` by its EXIF orientation. By default the data
-                decides, and a turned image is a bad sample if nothing in it tells.
-            target_scale: How many times as large as the image a `target` becomes. An array
-                keeps the multiple that it has.
+                the image turned `"upright"` by its EXIF orientation. By default the data decides,
+                and a turned image is a bad sample if nothing in it tells.
+            target_scale: How many times as large as the image a `target` becomes. An array keeps
+                the multiple that it has.
             shorter: With `fit="crop"`: resize the shorter side to this, and then cut the middle, as
                 torchvision does. Add `antialias=True` to match it.
             interpolation: `"bilinear"`, `"bicubic"` or `"nearest"`.
@@ -340,7 +439,28 @@ class Pipeline:
                 range: of its own band, or of the only one. The pixels are then uint16 by default.
 
         Example:
-            photos = gp.from_folder("photos").decode(224, fit=gp.RandomResizedCrop())
+            train = gp.from_folder("photos").decode(224, fit=gp.RandomResizedCrop())
+            val = gp.from_folder("photos").decode(224, fit="crop", shorter=256, antialias=True)
+            scans = gp.from_folder("scans").decode(512, channels=1, fit="pad")
+
+        Notes:
+            - A large JPEG is first reduced by 2, 4 or 8 inside the decoder, where that leaves
+              enough pixels. The window then lies on the reduced grid, so it moves by up to half a
+              result pixel. What remains is a bilinear resize up to a factor of 2, two of them up to
+              4, and a filter beyond.
+            - `antialias=True` is within 1 level of Pillow's bilinear resize, and for that decodes a
+              JPEG at full size. Under a random crop the decoder still reduces while a factor of 3
+              remains, so the window's edges move by up to a third of a result pixel, and boxes and
+              masks with them.
+            - With `shorter`, the longer side is floored, and the crop starts at Python's
+              `round((side - size) / 2)`.
+            - With `target_scale=4`, a target must be stored at its image's size or at 4 times that,
+              and with `Patch` only at the latter. Up to 3 pixels more are cut off at its right and
+              bottom.
+            - Target files get these `channels` and `max_value`. If the first few all have other
+              channels than their images, they keep their own. 16 bits are kept too. They get
+              `value_range` only if they have their images' bands and type. A JPEG with a target is
+              never reduced in the decoder, so that both get the same window.
         """
         source, most = self._recipe.source, arguments.whole_number("max_pixels", max_pixels)
         ranges, channels = checked_ranges(value_range, channels)
@@ -380,11 +500,30 @@ class Pipeline:
     ) -> Pipeline:
         """Run `fn` on each decoded sample's dict of tensors, on the host, as `Dataset.map` would.
 
+        It gets the image as `decode` made it, such as uint8. If it returns floats, they must run
+        from 0 to 1, so divide by 255 after `tf.image.resize`. A `mask` or a `target` that it adds
+        moves with the image. To stay reproducible, seed stateless random ops from the sample's
+        `key`.
+
         Args:
             fn: Returns a dict with an `"image"`, and shapes that are the same for every sample.
                 Only pictures whose window is yet to be cut may differ in size.
             cached: `fn` draws nothing, so it runs once, before any `cache` or `echo`. It also runs
                 before a random crop or a `Patch`, and sees the whole image at its own size.
+
+        Example:
+            photos = gp.from_folder("photos").decode(32)
+            inverted = photos.map(lambda sample: {**sample, "image": 255 - sample["image"]})
+
+        Notes:
+            - `index` and `key` are kept whatever it returns. Where each view has its own window, it
+              runs once for each view.
+            - A cached function gets no `key`, and random ops in it are refused. Before a window is
+              cut, the size of a file is known only from `tf.shape`. The function may change that
+              size, if it changes any mask, target and boxes to match.
+            - A cache in a folder is filled again when the function's ops or constants change. If it
+              calls Python, or reads a variable or a file, a change can't be seen, so each `build`
+              warns and fills the folder again.
         """
         habits.require_sample_function("map", fn)
         habits.refuse_thread_count(cached)
@@ -402,12 +541,40 @@ class Pipeline:
     ) -> Pipeline:
         """Decode once. Every epoch is still shuffled, cropped and augmented anew.
 
+        See docs/caching.md for how to choose.
+
         Args:
             where: `"auto"` keeps as much as fits, during the first epoch. `"memory"`, `"device"`
                 and a local folder, which later runs reuse, keep everything, in `build`.
             side: Under a `RandomResizedCrop` in `decode`, the size at which each whole image is
                 kept. By default 1.5 times `decode`'s.
-            quality: Keep JPEGs of this quality, from 1 to 100, in place of raw pixels.
+            quality: Keep JPEGs of this quality, from 1 to 100, in place of raw pixels, and decode
+                those in every epoch. The images must be uint8 with 1 or 3 channels. Masks are kept
+                without loss.
+
+        Example:
+            train = gp.from_folder("photos").shuffle().decode(32).cache("auto")
+
+        Notes:
+            - `"auto"` may take `ram_budget`, or three quarters of the free memory, less the buffers
+              and up to 250 MB for the allocator. It keeps the first samples that it meets, never
+              evicts them, and stops if less than an eighth of the machine's memory is free. Loaders
+              in one process share the room. A folder named `auto` is written `"./auto"`.
+            - Under `"auto"`, compressed shards, a dataset and a shuffle buffer are still read in
+              every epoch, and only the decoding is saved. With `balance`, which needs all of a
+              stream at once, they are cached in `build`: in memory, or else under the cache folder.
+              With `shard`, each worker keeps the samples that it has met, so its cache fills over
+              several epochs.
+            - `"memory"` may take `ram_budget`, or 80% of the free memory. `"device"` may take 80%
+              of the device's free memory, and half of the memory limit while it uploads. If the
+              upload fails, the cache stays in memory, with a warning. `"device"` allows no
+              `quality`, no `map` but a cached one, and no TensorFlow 1 graph. A folder is refused
+              for `from_dataset`, whose changes can't be seen.
+            - A cache that `build` fills raises `MemoryError` if it won't fit. It leaves out skipped
+              samples for good, and gives a stream an exact shuffle and a length. It refuses a
+              dataset whose random ops it would freeze, and shuffles in place of one that shuffles
+              itself. With `shard` each worker holds all the samples, since its share changes with
+              the epoch, and a skipped sample keeps its place in the order.
         """
         where = _cache_place(where)
         if quality is not None:
@@ -422,6 +589,17 @@ class Pipeline:
         """Use each decoded sample `n` times, in different batches, with its own crop and draws.
 
         An epoch is `n` times as long. It is for data that no cache holds.
+
+        Args:
+            n: How many times each sample is used.
+
+        Example:
+            train = gp.from_folder("photos").shuffle().decode(32).echo(4)
+
+        Notes:
+            - Four batches at a time are dealt out anew `n` times, so the uses of a sample lie a few
+              steps apart. An epoch's short last batch comes `n` times.
+            - It holds up to twelve decoded batches, which `ram_budget` must allow.
         """
         return self._after("echo", echo=arguments.whole_number("echo's n", n, 1, limits.ECHO))
 
@@ -433,6 +611,9 @@ class Pipeline:
             size: Samples in a batch, for this worker and all its replicas.
             remainder: `"keep"` a shorter last batch, `"drop"` it, or `"pad"` it with rows whose
                 `weight` is 0 and whose `index` is -1.
+
+        Example:
+            full_batches = gp.from_folder("photos").decode(32).batch(6, remainder="drop")
         """
         habits.refuse_drop_flag(remainder)
         return self._after(
@@ -457,17 +638,29 @@ class Pipeline:
 
         Args:
             *transforms: What to do, in order.
-            fill: What shows outside the image: a `"constant"` (the default), its `"reflect"`ion,
-                or its `"edge"`.
+            fill: What shows outside the image: a `"constant"` (the default), its `"reflect"`ion, or
+                its `"edge"`.
             fill_value: That constant, from 0 to 1: one number (by default 0), or one for each
                 channel.
             mask_fill: The same for masks, such as an ignore label. By default 0.
             views: How many independent augmentations of each sample. They lie one after another
-                along the batch, so `tf.split(batch["image"], views)` parts them.
-            min_box_visibility: A box with less than this share in view becomes padding. By
-                default 0.1.
-            keypoint_pairs: The `(left, right)` keypoints that swap under a mirror. `[]` says
-                that there are none, where a source's annotations don't tell.
+                along the batch, so `tf.split(batch["image"], views)` parts them. A
+                `RandomResizedCrop` in `decode` is also drawn for each view.
+            min_box_visibility: A box with less than this share in view becomes padding. By default
+                0.1.
+            keypoint_pairs: The `(left, right)` keypoints that swap under a mirror. `[]` says that
+                there are none, where a source's annotations don't tell. Keypoints from arrays swap
+                only as given here.
+
+        Example:
+            train = pipeline.augment(gp.Rotate(15), gp.Normalize(), fill="reflect")
+
+        Notes:
+            - Beyond the row `a b c d`, `"reflect"` shows `b a | a b c d | d c`, and `"edge"` shows
+              `a a | a b c d | d d`. Masks are continued in the same way, but an object's reflection
+              gets no box and no keypoints.
+            - `fill_value` is on the scale that the pixels have at the warp, which `Normalize` or
+              `ToRange` may have changed.
         """
         given: dict[str, Any] = {
             "fill": fill,
@@ -505,16 +698,33 @@ class Pipeline:
     ) -> Pipeline:
         """Speed settings. Those given here beat a tuned profile, which beats the defaults.
 
+        None of them changes the data, except that engines and devices round differently, and that a
+        service doesn't keep the order.
+
         Args:
-            prefetch: Host batches kept ready, from 0.
-            num_parallel_calls: Samples decoded or mapped at once.
+            prefetch: Host batches kept ready, from 0. `"auto"` is tf.data's AUTOTUNE, or 1 where
+                batches are gathered into page-locked memory for a GPU.
+            num_parallel_calls: Samples decoded or mapped at once. `"auto"` is tf.data's AUTOTUNE,
+                but for decoding, which gets a thread for each core and a queue of up to 128 MB.
             engine: `"xla"`, `"graph"`, or `"auto"` for the first that passes a trial run.
             device: Where to augment, such as `"GPU:1"`. By default the first GPU, else the CPU.
-            ram_budget: Bytes, or text such as `"4GB"`, for buffers and a memory cache.
+                `"CPU:0"` spares a busy GPU.
+            ram_budget: Bytes, or text such as `"4GB"`, for buffers, an echo's window and a memory
+                cache. Queues that you didn't set are shortened to fit.
             service: A tf.data service's address, such as `"grpc://host:5050"`, to decode on.
-            device_prefetch: Batches kept ready on the device, from 1.
-            read_threads: Reads in flight, apart from decoding. Slow storage wants many.
+            device_prefetch: Augmented batches kept ready, from 1, and 2 by default. `gp.fit` keeps
+                one on the device, not yet augmented, and the others on the host.
+            read_threads: Reads in flight, apart from decoding. Slow storage wants many, and a
+                bucket gets 32 or more by default.
             auto_cache: False declines a memory cache that a tuned profile would turn on.
+
+        Example:
+            modest = pipeline.options(ram_budget="4GB", device_prefetch=1)
+
+        Notes:
+            - Each decoding thread needs room for its own image whatever `ram_budget` says, and
+              glibc keeps freed blocks of up to 32 MB for each thread unless
+              `MALLOC_MMAP_THRESHOLD_` is lower.
         """
         given = {
             "prefetch": prefetch,
@@ -536,6 +746,9 @@ class Pipeline:
 
         Args:
             seed: Any integer. With the epoch, it decides the order and every draw.
+
+        Example:
+            loader = gp.from_folder("photos").decode(32).batch(8).build(seed=1)
         """
         return Loader(Cursor(build(self._recipe, arguments.whole_number("seed", seed, -(2**63)))))
 

@@ -52,6 +52,7 @@ SLOW = [
     "device/test_engines.py::test_the_engines_agree*",
     "docs/*::test_examples_run*",
     "docs/test_porting.py::test_a_recipe*",
+    "docs/test_docstrings.py::test_its_example*",
     "host/test_service.py*",
     "host/test_bad_data.py*",
     "host/test_blocks.py*",
@@ -103,7 +104,10 @@ ON_BOTH_LANES = {
     "docs/test_porting.py::test_a_row*": 1,
     "decoding/test_tiff.py*": 1,
     "device/*": 3,
-    **{f"docs/*::test_examples_run?{page}.md?": 1 for page in ("custom-loops", "migration")},
+    **{
+        f"docs/*::test_examples_run?{page}.md?": 1
+        for page in ("guides/custom-loops", "guides/port")
+    },
     "gpu/test_stand_in.py::test_other_ways_to_run": 0,
     "gpu/test_stand_in.py::test_a_cache_leaves*": 0,
     "gpu/*": 1,
@@ -115,6 +119,7 @@ ON_BOTH_LANES = {
     "plan/test_identity.py*": 1,
     "sources/shards/*": 2,
     "sources/test_dataset.py*": 1,
+    "test_exit.py*": 1,
     "test_loader.py*": 1,
     "tools/test_doctor.py*": 1,
     "training/test_layer.py::*seed*": 1,

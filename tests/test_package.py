@@ -1,6 +1,5 @@
 import ast
 import graphlib
-import inspect
 import os
 import subprocess
 import sys
@@ -75,15 +74,6 @@ def test_imports_run_one_way_and_in_no_circle():
 def test_the_layering_check_sees_every_way_to_import():
     source = "import gpupipe as g\ndef f():\n    from gpupipe.base import storage\n    g.fit"
     assert {*imports_of(source)} == {"gpupipe", "gpupipe.base.storage", gp.fit.__module__}
-
-
-def test_every_public_name_and_member_has_a_docstring():
-    for name in gp.__all__:
-        public = getattr(gp, name)
-        assert public.__doc__ and not public.__doc__.startswith(f"{name}("), name
-        for member, value in vars(public).items() if inspect.isclass(public) else ():
-            if member[0] != "_" and (inspect.isfunction(value) or isinstance(value, property)):
-                assert inspect.getdoc(getattr(public, member)), f"{name}.{member}"
 
 
 def test_every_way_of_installing_gives_one_package_that_runs_from_elsewhere(tmp_path):

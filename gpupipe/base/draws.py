@@ -108,6 +108,13 @@ class Draws:
 
     A sample's numbers depend only on its key, the transform's place in the chain and the order of
     the calls.
+
+    You never make one. The `apply` or `matrix` of your own transform is given it.
+
+    Example:
+        class Darken(gp.ColorTransform):
+            def apply(self, image, draws):
+                return image * draws.uniform(0.5, 1, shape=[1, 1, 1])
     """
 
     def __init__(self, keys: tf.Tensor, stream: int = 0, pool: Pool | None = None) -> None:
@@ -134,23 +141,59 @@ class Draws:
     def uniform(
         self, low: float | tf.Tensor = 0.0, high: float | tf.Tensor = 1.0, shape: Sequence[int] = ()
     ) -> tf.Tensor:
-        """float32 `[batch, *shape]`, from `low` up to `high`."""
+        """float32 `[batch, *shape]`, from `low` up to `high`.
+
+        Args:
+            low, high: Numbers, or tensors that broadcast to the result.
+            shape: The shape of one sample's draw.
+
+        Example:
+            def apply(self, image, draws):
+                return image * draws.uniform(0.5, 1, shape=[1, 1, 1])
+        """
         scale = (high - low) / 2**24
         if (values := self._pooled(shape, low, scale)) is not None:
             return values
         return low + tf.cast(self._bits(24, shape), tf.float32) * scale
 
     def integers(self, count: int | tf.Tensor, shape: Sequence[int] = ()) -> tf.Tensor:
-        """int64 `[batch, *shape]`, from 0 to `count - 1`. `count` is below 2³¹."""
+        """int64 `[batch, *shape]`, from 0 to `count - 1`.
+
+        Args:
+            count: How many values there are, below 2³¹.
+            shape: The shape of one sample's draw.
+
+        Example:
+            def apply(self, image, draws):
+                kept = tf.one_hot(draws.integers(3, shape=[1, 1]), 3)  # one channel
+                return image * kept
+        """
         return tf.bitwise.right_shift(self._bits(32, shape) * _as_words(count), np.int64(32))
 
     def chance(self, p: float, shape: Sequence[int] = ()) -> tf.Tensor:
-        """bool `[batch, *shape]`, true with probability `p`."""
+        """bool `[batch, *shape]`, true with probability `p`.
+
+        Args:
+            p: The probability, from 0 to 1.
+            shape: The shape of one sample's draw.
+
+        Example:
+            def apply(self, image, draws):
+                return tf.where(draws.chance(0.05, shape=image.shape[1:]), 0.0, image)
+        """
         bits = self._pooled(shape, 0, 1)
         return (self._bits(24, shape) if bits is None else bits) < round(p * 2**24)
 
     def normal(self, shape: Sequence[int] = ()) -> tf.Tensor:
-        """float32 `[batch, *shape]`, with mean 0 and standard deviation 1."""
+        """float32 `[batch, *shape]`, with mean 0 and standard deviation 1.
+
+        Args:
+            shape: The shape of one sample's draw.
+
+        Example:
+            def apply(self, image, draws):
+                return tf.clip_by_value(image + 0.1 * draws.normal(shape=[1, 1, 3]), 0, 1)
+        """
         bits = self._bits(48, shape)
         radius = tf.cast(tf.bitwise.right_shift(bits, np.int64(24)) + 1, tf.float32) / 2**24
         turn = tf.cast(tf.bitwise.bitwise_and(bits, np.int64(2**24 - 1)), tf.float32) / 2**24

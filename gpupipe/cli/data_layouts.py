@@ -8,11 +8,13 @@ import re
 import warnings
 from collections.abc import Callable
 
-from gpupipe import readers
 from gpupipe.cli.layout import Layout
 from gpupipe.cli.output import working
 from gpupipe.errors import DataError, warn
 from gpupipe.pipeline import Pipeline
+from gpupipe.readers.detection import from_coco, from_voc, from_yolo
+from gpupipe.readers.files import from_csv, from_folder
+from gpupipe.readers.shards import from_tar, from_tfrecord
 from gpupipe.sources import listing
 from gpupipe.sources.detection.yolo_config import NAME_LISTS, SPLITS
 from gpupipe.sources.shards.patterns import find_shards
@@ -20,8 +22,8 @@ from gpupipe.sources.shards.tar import TarFormat
 from gpupipe.sources.shards.tfrecord_scan import TFRecordFormat
 
 _SHARD_READERS = {
-    TFRecordFormat(None, None, None): readers.from_tfrecord,
-    TarFormat(None, None, None): readers.from_tar,
+    TFRecordFormat(None, None, None): from_tfrecord,
+    TarFormat(None, None, None): from_tar,
 }
 
 
@@ -29,7 +31,7 @@ def read_data(target: str, layout: Layout) -> Pipeline:
     path = listing.absolute(target, "TARGET")
     # Indexing shards shows its own progress.
     if (read_shards := _shard_reader(path)) is not None:
-        has_pixels = read_shards is readers.from_tfrecord
+        has_pixels = read_shards is from_tfrecord
         layout.allow("shards", "image", "label", "masks", *["shape"] * has_pixels)
         more = {} if layout.shape is None else {"shape": _parse_shape(layout.shape)}
         return read_shards(path, image=layout.image, label=layout.label, mask=layout.masks, **more)
@@ -73,7 +75,7 @@ def _file(path: str, layout: Layout) -> Pipeline:
         return _coco(path, layout)
     if extension in ("yaml", "yml"):
         layout.allow("YOLO data")
-        return readers.from_yolo(path, split="all")
+        return from_yolo(path, split="all")
     if extension in ("csv", "tsv", "txt"):
         return _manifest(path, layout)
     raise ValueError(
@@ -84,7 +86,7 @@ def _file(path: str, layout: Layout) -> Pipeline:
 
 def _manifest(path: str, layout: Layout) -> Pipeline:
     def read(label: str | None) -> Pipeline:
-        return readers.from_csv(path, layout.image or "path", label, layout.root, layout.masks)
+        return from_csv(path, layout.image or "path", label, layout.root, layout.masks)
 
     try:
         return read(layout.label or "label")
@@ -105,7 +107,7 @@ def _coco(path: str, layout: Layout) -> Pipeline:
     if posixpath.basename(folder).lower() != "annotations":
         bases.pop()
     places = (listing.join(base, name) for base in bases for name in (split, "images"))
-    return readers.from_coco(path, layout.root or next(filter(listing.is_folder, places), folder))
+    return from_coco(path, layout.root or next(filter(listing.is_folder, places), folder))
 
 
 def _folder(path: str, layout: Layout) -> Pipeline:
@@ -115,14 +117,14 @@ def _folder(path: str, layout: Layout) -> Pipeline:
     inner = {name.lower(): listing.join(path, name) for name in listing.entries(path)[0]}
     if inner.keys() == {"images", "masks"}:
         return _with_masks(inner["images"], layout.masks or inner["masks"])
-    return readers.from_folder(path) if layout.masks is None else _with_masks(path, layout.masks)
+    return from_folder(path) if layout.masks is None else _with_masks(path, layout.masks)
 
 
 def _with_masks(images: str, masks: str) -> Pipeline:
     """Masks may all end in something such as _mask, which the images don't."""
     mask_ending, image_ending = (_common_ending(folder) for folder in (masks, images))
     suffix = mask_ending if mask_ending != image_ending else ""
-    return readers.from_folder(images, masks=masks, mask_suffix=suffix)
+    return from_folder(images, masks=masks, mask_suffix=suffix)
 
 
 def _common_ending(folder: str) -> str:
@@ -146,11 +148,11 @@ def _annotated_folder(path: str, layout: Layout) -> Pipeline | None:
     xml = [file for file in beside if listing.extension(file) == "xml"]
     if xml and b"<annotation" in listing.read_bytes(xml[0], 4096).lower():
         layout.allow("Pascal VOC data")
-        return readers.from_voc(path, split="all")
+        return from_voc(path, split="all")
     has_names = not {"data.yaml", "dataset.yaml", *NAME_LISTS}.isdisjoint(files)
     if (has_names or "labels" in inner) and _has_yolo_labels(path):
         layout.allow("YOLO data")
-        return readers.from_yolo(path, split="all")
+        return from_yolo(path, split="all")
     documents = [file for file in beside if listing.extension(file) == "json"]
     coco = list(filter(_is_coco, documents)) if len(documents) <= 16 else []
     if len(coco) > 1:

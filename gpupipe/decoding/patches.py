@@ -20,7 +20,9 @@ _TRIES = 24
 class Patch:
     """For `decode(size, fit=...)`: a random window of `size`, at the file's own resolution.
 
-    An image that is too small is centred on black. With `echo(n)`, one decode gives `n` patches.
+    The images may have any and mixed sizes. Masks, boxes, keypoints and a `target` follow. An image
+    that is too small is centred on black, with `mask_fill` in its mask. With `echo(n)`, one decode
+    gives `n` patches.
 
     Args:
         min_foreground: The least share of a patch that is not background: by the mask if there is
@@ -33,7 +35,23 @@ class Patch:
             and `background` then go by the pixels.
 
     Example:
-        lesions = gp.from_folder("scans", masks="masks").decode(256, fit=gp.Patch(positive=0.3))
+        scans = gp.from_folder("scans", masks="outlines", mask_suffix="_mask")
+        lesions = scans.decode(16, fit=gp.Patch(positive=0.3))
+
+    Notes:
+        - `Patch()` alone decodes only a JPEG's window. With `positive`, `min_foreground`, `views`,
+          `echo` or a cached `map`, the whole image is decoded once. A cache keeps it at its own
+          size, and each epoch cuts the patches that it would with no cache. `cache("device")` and
+          `quality` are refused.
+        - All windows with enough foreground are equally likely. Without a mask, foreground goes by
+          the brightest channel. A scan whose mask is empty gives patches that are at least half
+          tissue, which is what lies over halfway from its darkest value to its mean.
+        - A positive patch is centred on any of the mask's pixels above 0, or on the middle of a
+          box, but stays within the image. The share is exact over the images that have an object,
+          with any fraction spread over samples and epochs.
+        - `mask_fill`, VOC's 255 and a one-hot mask's first channel are no objects. Nor is 255 where
+          the masks' other objects all have numbers below 64. In a mask that has no 0, `background`
+          is also the background's class.
     """
 
     min_foreground: float = 0.0

@@ -36,8 +36,23 @@ class Augmenter:
         engine: `"xla"`, `"graph"`, or `"auto"` for the first of those that passes a trial run.
         device: Such as `"GPU:1"`. By default, wherever TensorFlow places the caller's ops.
         classes: How many classes there are, which `MixUp` and `CutMix` need for integer labels.
+        fill, fill_value, mask_fill, views, min_box_visibility, keypoint_pairs: As in
+            `Pipeline.augment`.
 
-    The other arguments are those of `Pipeline.augment`.
+    Example:
+        augmenter = gp.Augmenter(gp.FlipLeftRight(), gp.Rotate(15), gp.Normalize())
+        batch = augmenter({"image": images}, seed=0)
+
+    Notes:
+        - Floats up to 255 keep that scale, unless a transform sets another. They are told from
+          floats up to 1 on the device, by whether the batch has a value above 16 or a mean above 2,
+          so nothing waits. A nearly black batch is therefore taken for 0 to 1.
+        - Floats on any third scale, such as -1 to 1 before a colour transform, are refused if the
+          first eager batch shows them. Inside a traced step they give NaN. Images whose channels
+          come first are always refused.
+        - Inside a `jit_compile=True` function it becomes part of that compile, whatever `engine`
+          says. A `tf.function` that was already traced elsewhere keeps its first engine, and XLA
+          refuses the graph engine's warp.
     """
 
     # Keeps AutoGraph from rewriting the call. Its decorator would hide whose line a warning is for.
@@ -95,11 +110,16 @@ class Augmenter:
         """Augment a batch, and pass along the entries that no transform touches.
 
         Args:
-            batch: `image` is `[batch, height, width, channels]`: uint8, uint16, or floats up
-                to 1 or 255. `mask`, `boxes`, `box_labels` and `keypoints` move with it, and so
-                does a `target` of its height and width, or a whole multiple of them.
+            batch: `image` is `[batch, height, width, channels]`: uint8, uint16, or floats up to 1
+                or 255. `mask`, `boxes`, `box_labels` and `keypoints` move with it, and so does a
+                `target` of its height and width, or a whole multiple of them.
             seed: A new integer for each step. Draws depend on it and on each sample's `index`, or
                 without one on its row. A loader's host batches bring a `key` and need no seed.
+
+        Example:
+            batch = {"image": images[:1], "boxes": [[[4, 8, 24, 30]]]}
+            mirrored = gp.Augmenter(gp.FlipLeftRight(p=1))(batch, seed=0)
+            assert mirrored["boxes"].numpy().tolist() == [[[8, 8, 28, 30]]]
         """
         lanes.refuse_forked_child()
         if not isinstance(batch, Mapping):
@@ -144,7 +164,11 @@ class Augmenter:
         return f"Augmenter({', '.join(map(repr, self._augmentation.transforms))})"
 
     def explain(self) -> str:
-        """Which engine runs the transforms, and why."""
+        """Which engine runs the transforms, and why.
+
+        Example:
+            print(loader.augmenter.explain())
+        """
         if self._engine is None and self._inlined:
             return 'engine "xla" (part of the caller\'s compiled step)'
         if self._engine is None:

@@ -22,8 +22,11 @@ _JPEG_QUALITY = 90
 def sample_folder() -> Path:
     """A folder of 320 generated JPEGs in five class folders, for `from_folder`.
 
-    The pictures are landscapes of about 500 × 375 pixels, each with a balloon, a boat, a flower,
-    a house or a tree. The first call paints them into the cache folder, in a few seconds.
+    The pictures are landscapes of about 500 × 375 pixels, each with a balloon, a boat, a flower, a
+    house or a tree. The first call paints them into the cache folder, in a few seconds.
+
+    Example:
+        scenes = gp.from_folder(gp.sample_folder())
     """
     return ensure_sample(lambda done, total: None)
 

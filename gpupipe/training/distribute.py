@@ -29,15 +29,27 @@ def input_fn(
 ) -> Callable[..., tf.data.Dataset]:
     """A function for `strategy.distribute_datasets_from_function` or an Estimator.
 
-    Its dataset holds host batches, not yet augmented: this worker's shard, with each batch cut
-    into a part for each of the worker's replicas. A pass over it is one epoch, or endless with
+    Its dataset holds host batches, not yet augmented: this worker's shard, with each batch cut into
+    a part for each of the worker's replicas. A pass over it is one epoch, or endless with
     `repeat()`, and in eager code the next pass is the next epoch.
 
     Args:
         pipeline: A pipeline, which is built once, or a loader.
         seed: The seed to build a pipeline with, 0 by default. All workers need the same.
-        step: Training steps already taken, from 0, such as a restored `optimizer.iterations`.
-            An Estimator's training reads it from the latest checkpoint.
+        step: Training steps already taken, from 0, such as a restored `optimizer.iterations`. An
+            Estimator's training reads it from the latest checkpoint.
+
+    Example:
+        strategy = tf.distribute.OneDeviceStrategy("CPU:0")
+        for host_batch in strategy.distribute_datasets_from_function(gp.input_fn(loader)):
+            batch = strategy.run(loader.augmenter, [host_batch])
+
+    Notes:
+        - `step` gives exactly the next batch if the epochs have a known length. With
+          `on_error="skip"` and no cache, a dataset of unknown size or a service, it gives the start
+          of a fresh epoch whose number is the count, so that no order or draw is repeated.
+        - It decodes each file in a way that can name it if TensorFlow's decoder fails, which is
+          slower than iterating a loader.
     """
     whole = _loader_of(pipeline, seed)
     if tf.is_tensor(step) or hasattr(step, "numpy"):

@@ -44,6 +44,19 @@ def wrap_model_fn(
         pipeline: The training pipeline, or its loader.
         x: The entry of a batch to pass as `features`, such as `"image"`. By default, the dict.
         y: The entry to pass as `labels`.
+
+    Example:
+        def train(model_fn):  # tf.estimator exists only on the K80 lane
+            estimator = tf.estimator.Estimator(gp.wrap_model_fn(model_fn, pipeline, x="image"))
+            estimator.train(gp.input_fn(pipeline))
+
+    Notes:
+        - Training runs from the latest checkpoint's global step to the end of that epoch, or
+          without end under `repeat()`. Feeding it a pipeline with other transforms is an error.
+          Evaluation and prediction read epoch 0.
+        - Input from elsewhere must be uint8 or floats from 0 to 1. Outside training, `RandomCrop`
+          takes its middle, and `RandomResizedCrop` resizes it.
+        - A replica whose part of a batch is empty trains on the sample before.
     """
     if not callable(model_fn):
         raise TypeError(f"wrap_model_fn takes a model_fn first, not {type(model_fn).__name__}.")

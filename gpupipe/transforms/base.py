@@ -82,6 +82,20 @@ class ColorTransform(Transform, abc.ABC):
     """A transform that changes pixel values and moves nothing.
 
     Subclass it as a frozen dataclass. A field named `p` is the chance that a sample is changed.
+
+    Example:
+        from dataclasses import dataclass
+
+        @dataclass(frozen=True)
+        class Tint(gp.ColorTransform):
+            amount: float
+            p: float = 1.0
+
+            def apply(self, image, draws):
+                shift = draws.uniform(-self.amount, self.amount, shape=[1, 1, image.shape[-1]])
+                return tf.clip_by_value(image + shift, 0, 1)
+
+        train = pipeline.augment(Tint(0.1, p=0.5))
     """
 
     # Whether it is only right on pixels from 0 to 1, and so can't follow `Normalize`.
@@ -91,7 +105,16 @@ class ColorTransform(Transform, abc.ABC):
 
     @abc.abstractmethod
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
-        """Change a float32 batch `[batch, height, width, channels]`, keeping its shape."""
+        """Change a float32 batch `[batch, height, width, channels]`, keeping its shape.
+
+        Args:
+            image: The batch, from 0 to 1.
+            draws: Its random numbers, which are the same on both engines.
+
+        Example:
+            def apply(self, image, draws):
+                return 1 - image
+        """
 
 
 class PlainColorTransform(ColorTransform, abc.ABC):
@@ -107,7 +130,21 @@ class PlainColorTransform(ColorTransform, abc.ABC):
 class GeometricTransform(Transform, abc.ABC):
     """A transform that moves pixels, and masks, boxes and keypoints with them.
 
-    Subclass it as a frozen dataclass. A field named `p` is the chance that a sample is moved.
+    Subclass it as a frozen dataclass. A field named `p` is the chance that a sample is moved. It
+    joins the one resample of the transforms beside it.
+
+    Example:
+        from dataclasses import dataclass
+
+        @dataclass(frozen=True)
+        class Widen(gp.GeometricTransform):
+            most: float
+
+            def matrix(self, draws, height, width):
+                factor = draws.uniform(1, self.most)
+                return [[factor, 0, (1 - factor) * width / 2], [0, 1, 0]]
+
+        train = pipeline.augment(Widen(1.5))
     """
 
     # Whether pixels land exactly on pixels, so that they are copied and not interpolated.
@@ -119,6 +156,14 @@ class GeometricTransform(Transform, abc.ABC):
 
         Each entry is a number, or a `[batch]` tensor. Pixel `i` covers `[i, i + 1)`, and y points
         down.
+
+        Args:
+            draws: The random numbers, which are the same on both engines.
+            height, width: The size of the frame that comes in.
+
+        Example:
+            def matrix(self, draws, height, width):
+                return [[1, 0, draws.uniform(0, width / 4)], [0, 1, 0]]  # to the right
         """
 
     def _output_size(self, size: Size) -> Size:

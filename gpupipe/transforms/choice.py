@@ -32,13 +32,17 @@ class _Composite(Transform):
 class Group(_Composite):
     """Apply all of `transforms`, or none of them.
 
+    Groups and `OneOf`s nest, and a child's own `p` still applies.
+
     Args:
         *transforms: What to do, in order.
         p: The chance that a sample gets them.
-        shuffle: Give each sample its own order, of up to 6 colour transforms.
+        shuffle: Give each sample its own order, of up to 6 colour transforms. That costs
+            `n² - n + 1` steps for `n` of them.
 
     Example:
         jitter = gp.Group(gp.Brightness(0.4), gp.Contrast(0.4), gp.Hue(0.1), p=0.8, shuffle=True)
+        train = pipeline.augment(jitter)
     """
 
     transforms: tuple[Transform, ...]
@@ -90,9 +94,18 @@ def _rounds(order: Sequence[int]) -> list[int]:
 
 @dataclass(frozen=True, init=False)
 class OneOf(_Composite):
-    """Apply one of `transforms`, chosen for each sample, with probability `p`.
+    """Apply one of `transforms`, chosen for each sample.
 
-    `weights` has a number for each, in proportion to its chance. By default all are equal.
+    The geometry of the alternatives shares one resample. Every colour alternative is computed for
+    the whole batch and then selected, so a low `p` or weight saves no time.
+
+    Args:
+        *transforms: The alternatives.
+        weights: A number for each, in proportion to its chance. By default all are equal.
+        p: The chance that a sample gets any.
+
+    Example:
+        train = pipeline.augment(gp.OneOf(gp.Rotate(30), gp.GaussianBlur(), weights=[2, 1]))
     """
 
     transforms: tuple[Transform, ...]

@@ -71,15 +71,17 @@ class Enhance(ByFactor, ColorTransform, abc.ABC):
 class Brightness(Enhance):
     """Multiply by a factor, or add a shift, and clip to 0 to 1.
 
+    With a factor it is Pillow's `ImageEnhance.Brightness`, within 1.5 levels.
+
     Args:
         amount: The factor is 1 + a draw from it: `x` for -x to x, or `(low, high)` from -1 up.
         p: The chance that a sample is changed.
         factor: In place of `amount`, the factors themselves, as `(low, high)`.
-        shift: In place of either, what to add, as `tf.image.random_brightness` does: `x` for -x
-            to x, or `(low, high)`, where white is 1.
+        shift: In place of either, what to add, as `tf.image.random_brightness` does: `x` for -x to
+            x, or `(low, high)`, where white is 1.
 
     Example:
-        augmenter = gp.Augmenter(gp.Brightness(factor=(0.8, 1.2)), gp.Brightness(shift=32 / 255))
+        train = pipeline.augment(gp.Brightness(factor=(0.8, 1.2)))  # or gp.Brightness(0.2)
     """
 
     shift: Range | None = field(default=None, kw_only=True)
@@ -110,6 +112,8 @@ class _WithTwoFormulas(Enhance, abc.ABC):
 class Contrast(_WithTwoFormulas):
     """Scale the distance from the image's mean grey by a factor, and clip.
 
+    It is Pillow's `ImageEnhance.Contrast`, within 1.5 levels.
+
     Args:
         amount: The factor is 1 + a draw from it: `x` for -x to x, or `(low, high)` from -1 up.
         p: The chance that a sample is changed.
@@ -117,7 +121,7 @@ class Contrast(_WithTwoFormulas):
         like: `"tensorflow"` takes each channel's own mean, as `tf.image.adjust_contrast` does.
 
     Example:
-        augmenter = gp.Augmenter(gp.Contrast(factor=(0.2, 1.8), like="tensorflow"))
+        train = pipeline.augment(gp.Contrast(factor=(0.2, 1.8), like="tensorflow"))
     """
 
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
@@ -129,6 +133,8 @@ class Contrast(_WithTwoFormulas):
 class Saturation(_WithTwoFormulas):
     """Scale each pixel's distance from its own grey by a factor, and clip. Grey images stay.
 
+    It is Pillow's `ImageEnhance.Color`, within 1.5 levels.
+
     Args:
         amount: The factor is 1 + a draw from it: `x` for -x to x, or `(low, high)` from -1 up.
         p: The chance that a sample is changed.
@@ -136,7 +142,7 @@ class Saturation(_WithTwoFormulas):
         like: `"tensorflow"` scales the S of HSV, as `tf.image.adjust_saturation` does.
 
     Example:
-        augmenter = gp.Augmenter(gp.Saturation(factor=(0.5, 1.5), like="tensorflow"))
+        train = pipeline.augment(gp.Saturation(0.4))
     """
 
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
@@ -153,9 +159,15 @@ class Saturation(_WithTwoFormulas):
 
 @dataclass(frozen=True)
 class Hue(ColorTransform):
-    """Turn the hue of HSV by a draw from `amount`, in whole turns: 1/3 takes red to green.
+    """Turn the hue of HSV, as `tf.image.adjust_hue` does. Grey images don't change.
 
-    `amount` is `x` for -x to x, or `(low, high)`, from -0.5 to 0.5. Grey images don't change.
+    Args:
+        amount: In whole turns, so that 1/3 takes red to green: `x` for -x to x, or `(low, high)`,
+            from -0.5 to 0.5.
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.Hue(0.05))
     """
 
     amount: Range
@@ -185,7 +197,14 @@ class Hue(ColorTransform):
 
 @dataclass(frozen=True)
 class Grayscale(PlainColorTransform):
-    """Set every channel to the pixel's grey value (ITU-R 601 luma). The shape stays."""
+    """Set every channel to the pixel's grey value (ITU-R 601 luma). The shape stays.
+
+    Args:
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.Grayscale(p=0.2))
+    """
 
     p: float = 1.0
     _needs_unit_range = True

@@ -50,7 +50,14 @@ class _Reframe(GeometricTransform, abc.ABC):
 
 @dataclass(frozen=True)
 class CenterCrop(_Reframe):
-    """Keep the middle `size` pixels: `n`, or `(height, width)`."""
+    """Keep the middle of the image.
+
+    Args:
+        size: `n` or `(height, width)`, in pixels.
+
+    Example:
+        val = pipeline.augment(gp.CenterCrop(24))
+    """
 
     size: SizeLike
     _exact = True
@@ -63,9 +70,15 @@ class CenterCrop(_Reframe):
 
 @dataclass(frozen=True)
 class RandomCrop(_Reframe):
-    """Keep `size` pixels from anywhere, after adding `padding` pixels of fill on every side.
+    """Keep a window from anywhere in the image, without resizing it.
 
-    With probability `1 - p` the crop is central.
+    Args:
+        size: `n` or `(height, width)`, in pixels.
+        padding: Pixels of fill to add on every side first.
+        p: With probability `1 - p` the crop is central.
+
+    Example:
+        train = pipeline.augment(gp.RandomCrop(32, padding=4))
     """
 
     size: SizeLike
@@ -95,7 +108,14 @@ class RandomCrop(_Reframe):
 
 @dataclass(frozen=True)
 class Resize(_Reframe):
-    """Stretch to `size` pixels, `n` or `(height, width)`, by bilinear interpolation."""
+    """Stretch the image to another size, by bilinear interpolation.
+
+    Args:
+        size: `n` or `(height, width)`, in pixels.
+
+    Example:
+        val = pipeline.augment(gp.Resize((48, 64)))
+    """
 
     size: SizeLike
     _is_fixed = True
@@ -109,6 +129,9 @@ class Resize(_Reframe):
 class RandomResizedCrop(_Reframe):
     """Crop a random window and stretch it to `size`, as in Inception's training.
 
+    Give it to `decode` as `fit`, and the rest of a JPEG is never decoded. It also works in
+    `augment`.
+
     Args:
         size: `n` or `(height, width)`. None keeps the size, or takes `decode`'s.
         scale: The window's share of the image's area, as `(low, high)` within 0 to 1.
@@ -118,7 +141,7 @@ class RandomResizedCrop(_Reframe):
             side evenly and not its area, so small windows come more often.
 
     Example:
-        photos = gp.from_folder("photos").decode(224, fit=gp.RandomResizedCrop(scale=(0.25, 1)))
+        train = gp.from_folder("photos").decode(32, fit=gp.RandomResizedCrop(scale=(0.25, 1)))
     """
 
     size: SizeLike | None = None

@@ -23,12 +23,24 @@ class Mosaic(GeometricTransform):
     The centre lies between 0.3 and 0.7 of each side. The frame keeps its size, and the lists of
     boxes and keypoints become four times as long, with the sample's own first. Geometry after it
     shares its resample. Rows with a `weight` of 0 are neither changed nor used.
+
+    Args:
+        p: The chance that a sample is changed.
+
+    Example:
+        cells = gp.from_coco("instances.json", "scans").decode(64).batch(8).augment(gp.Mosaic())
+
+    Notes:
+        - `index`, `label` and the fields stay the sample's own, so a batch that has only a `label`
+          to learn from is refused.
+        - Geometry before it takes a resample of its own. A tile may shrink by up to 3.3, and the
+          warp doesn't antialias.
     """
 
     p: float = 1.0
 
     def matrix(self, draws: Draws, height: int, width: int) -> Rows:
-        """The frame stays as it is. The device stage lays the tiles in it."""
+        # The frame stays as it is. The device stage lays the tiles in it.
         return [[1, 0, 0], [0, 1, 0]]
 
     def _shows_fill(self, size: Size) -> bool:
@@ -46,6 +58,10 @@ class RandomIoUCrop(GeometricTransform):
     Args:
         size: `n` or `(height, width)`.
         p: With probability `1 - p` the window is the whole image.
+
+    Example:
+        cells = gp.from_coco("instances.json", "scans").decode(64).batch(8)
+        train = cells.augment(gp.RandomIoUCrop(48), min_box_visibility=0.3)
     """
 
     size: SizeLike
@@ -56,7 +72,7 @@ class RandomIoUCrop(GeometricTransform):
         self._tidy("size", size_of)
 
     def matrix(self, draws: Draws, height: int, width: int) -> Rows:
-        """For an image with no boxes. The device stage adds the window that `iou_window` finds."""
+        # For an image with no boxes. The device stage adds the window that `iou_window` finds.
         rows, columns = self._output_size((height, width))
         return [[columns / width, 0, 0], [0, rows / height, 0]]
 

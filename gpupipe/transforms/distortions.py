@@ -16,9 +16,15 @@ from gpupipe.transforms.fusion import computed_once
 
 @dataclass(frozen=True)
 class Perspective(GeometricTransform):
-    """Pull each corner inwards, by up to `amount` of half the width and of half the height.
+    """Pull each corner inwards, as if the image were seen at a slant.
 
-    `amount` is from 0 to 0.6. Beyond that the corners could cross.
+    Args:
+        amount: The most that a corner moves, as a share of half the width and of half the height.
+            It is from 0 to 0.6, since beyond that the corners could cross.
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.Perspective(0.3, p=0.5))
     """
 
     amount: float = 0.5
@@ -51,9 +57,12 @@ class Elastic(FieldTransform):
 
     Args:
         amount: The largest shift along each axis, as a fraction of the shorter side.
-        spacing: The distance between the grid's points, as a fraction of the shorter side. It is
-            at least 4 times `amount`, so that the image never folds over itself.
+        spacing: The distance between the grid's points, as a fraction of the shorter side. It is at
+            least 4 times `amount`, so that the image never folds over itself.
         p: The chance that a sample is bent.
+
+    Example:
+        train = pipeline.augment(gp.Elastic(0.03))
     """
 
     amount: float = 0.04

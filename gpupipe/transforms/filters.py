@@ -42,13 +42,15 @@ def in_rectangle(image: tf.Tensor, corner: tf.Tensor, extent: tf.Tensor) -> tf.T
 class Sharpness(Enhance):
     """Scale the distance from a 3 × 3 smoothing by a factor, and clip.
 
+    It is Pillow's `ImageEnhance.Sharpness`, within 1.5 levels.
+
     Args:
         amount: The factor is 1 + a draw from it: `x` for -x to x, or `(low, high)` from -1 up.
         p: The chance that a sample is changed.
         factor: In place of `amount`, the factors themselves, as `(low, high)`.
 
     Example:
-        augmenter = gp.Augmenter(gp.Sharpness(factor=(0.5, 2)))
+        train = pipeline.augment(gp.Sharpness(factor=(0.5, 2)))
     """
 
     def apply(self, image: tf.Tensor, draws: Draws) -> tf.Tensor:
@@ -57,9 +59,17 @@ class Sharpness(Enhance):
 
 @dataclass(frozen=True)
 class GaussianBlur(ColorTransform):
-    """Blur with a standard deviation of `sigma` pixels: a number up to 16, or `(low, high)`.
+    """Blur, as SciPy's `gaussian_filter` does.
 
-    The kernel reaches 3 times the largest sigma, and the image is mirrored at its edges.
+    The image is mirrored at its edges. The kernel reaches 3 times the largest sigma, so the cost
+    grows with that.
+
+    Args:
+        sigma: The standard deviation in pixels: a number up to 16, or `(low, high)`.
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.GaussianBlur((0.1, 1), p=0.5))
     """
 
     sigma: Range = (0.1, 2.0)
@@ -112,7 +122,12 @@ def _filter_along(lines: tf.Tensor, weights: list[tf.Tensor], axis: int, stride:
 class GaussianNoise(ColorTransform):
     """Add normal noise to every value, and clip to 0 to 1.
 
-    `sigma` is its standard deviation on the scale of 0 to 1: a number, or `(low, high)`.
+    Args:
+        sigma: Its standard deviation on the scale of 0 to 1: a number, or `(low, high)`.
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.GaussianNoise(0.02))
     """
 
     sigma: Range = 0.05
@@ -137,9 +152,12 @@ class Erase(ColorTransform):
         scale: The rectangle's share of the image's area: a number up to 1, or `(low, high)`.
         ratio: Its width over its height, as `(low, high)`, drawn on a log scale. A rectangle that
             would stick out keeps its area and changes its shape.
-        value: One number, one for each channel, or `"noise"` for standard normal values. It is
-            on the image's scale at that point, so after `Normalize` 0 is the mean colour.
+        value: One number, one for each channel, or `"noise"` for standard normal values. It is on
+            the image's scale at that point, so after `Normalize` 0 is the mean colour.
         p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.Normalize(), gp.Erase(value="noise", p=0.25))
     """
 
     scale: Range = (0.02, 0.33)

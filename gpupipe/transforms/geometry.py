@@ -29,7 +29,14 @@ def draw(draws: Draws, limits: Range) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class FlipLeftRight(GeometricTransform):
-    """Mirror left and right, with probability `p`."""
+    """Mirror left and right.
+
+    Args:
+        p: The chance that a sample is mirrored.
+
+    Example:
+        train = pipeline.augment(gp.FlipLeftRight())
+    """
 
     p: float = 0.5
     _exact = True
@@ -43,7 +50,14 @@ class FlipLeftRight(GeometricTransform):
 
 @dataclass(frozen=True)
 class FlipUpDown(GeometricTransform):
-    """Mirror top and bottom, with probability `p`."""
+    """Mirror top and bottom.
+
+    Args:
+        p: The chance that a sample is mirrored.
+
+    Example:
+        train = pipeline.augment(gp.FlipUpDown())
+    """
 
     p: float = 0.5
     _exact = True
@@ -57,7 +71,15 @@ class FlipUpDown(GeometricTransform):
 
 @dataclass(frozen=True)
 class Rotate(GeometricTransform):
-    """Turn counter-clockwise by `degrees`: `x` for -x to x, or `(low, high)`."""
+    """Turn counter-clockwise about the centre.
+
+    Args:
+        degrees: `x` for -x to x, or `(low, high)`.
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.Rotate(15), fill="reflect")
+    """
 
     degrees: Range
     p: float = 1.0
@@ -79,6 +101,12 @@ class Rotate90(GeometricTransform):
     """Turn by 0, 1, 2 or 3 quarters, each as likely, with no interpolation.
 
     The frame keeps its size, so an image that is not square loses its ends in an odd turn.
+
+    Args:
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.Rotate90(), gp.FlipLeftRight())  # all eight symmetries
     """
 
     p: float = 1.0
@@ -105,7 +133,7 @@ class Zoom(ByFactor, GeometricTransform):
         factor: In place of `amount`, the factors themselves, as `(low, high)`.
 
     Example:
-        augmenter = gp.Augmenter(gp.Zoom(factor=(0.8, 1.25)))
+        train = pipeline.augment(gp.Zoom(factor=(0.8, 1.25)))
     """
 
     amount: Range | None = None
@@ -120,9 +148,15 @@ class Zoom(ByFactor, GeometricTransform):
 
 @dataclass(frozen=True)
 class Translate(GeometricTransform):
-    """Shift right by `x` of the width and down by `y` of the height, drawn apart.
+    """Shift right and down, with a draw for each direction.
 
-    Each is a fraction from -1 to 1: `v` for -v to v, or `(low, high)`. `y` defaults to `x`.
+    Args:
+        x: The shift as a share of the width: `v` for -v to v, or `(low, high)`, from -1 to 1.
+        y: The same for the height. By default it has the range of `x`.
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.Translate(0.1))
     """
 
     x: Range
@@ -143,9 +177,15 @@ class Translate(GeometricTransform):
 
 @dataclass(frozen=True)
 class Shear(GeometricTransform):
-    """Tilt vertical lines by `x` degrees counter-clockwise, then horizontal lines by `y`.
+    """Tilt vertical lines counter-clockwise, and then horizontal ones.
 
-    Each is `v` for -v to v, or `(low, high)`, from -89 to 89.
+    Args:
+        x: The tilt of vertical lines in degrees: `v` for -v to v, or `(low, high)`, from -89 to 89.
+        y: The same for horizontal lines.
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.Shear(10))
     """
 
     x: Range

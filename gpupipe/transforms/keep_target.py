@@ -15,6 +15,9 @@ class KeepTarget(Transform):
 
     Later geometry and mixing move both. Later colour, noise and erasing change only the image, so
     `KeepTarget(), GaussianNoise()` makes pairs for a denoiser.
+
+    Example:
+        denoising = pipeline.augment(gp.FlipLeftRight(), gp.KeepTarget(), gp.GaussianNoise(0.1))
     """
 
     _is_fixed = True

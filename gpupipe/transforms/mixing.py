@@ -153,10 +153,24 @@ def _towards(own: tf.Tensor, other: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
 class MixUp(_Mix):
     """Blend each image, its label and its `target` with those of another sample of the batch.
 
-    The partner's share is drawn from Beta(`alpha`, `alpha`). Labels become float32
-    `[batch, classes]`. The lists of boxes and keypoints double, with the partner's last; use an
-    `alpha` such as 32 for those, so that both images show. Rows with a `weight` of 0 are neither
-    changed nor used.
+    Labels become float32 `[batch, classes]`, so train with a categorical loss.
+
+    Args:
+        alpha: The partner's share is drawn from Beta(`alpha`, `alpha`). With boxes, use one such as
+            32, so that both images show.
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.MixUp(0.2))
+
+    Notes:
+        - One-hot and multi-hot labels are mixed as they are. An `Augmenter` needs `classes` for
+          integer labels, and one outside them becomes NaN. One float for each sample is refused,
+          and so are masks.
+        - The lists of boxes and keypoints double, with the partner's last. With those or with a
+          `target`, no label is needed.
+        - Rows with a `weight` of 0 are neither changed nor used. Float weights are mixed as the
+          labels are.
     """
 
     alpha: float = 0.2
@@ -184,9 +198,16 @@ class MixUp(_Mix):
 class CutMix(_Mix):
     """Paste a rectangle from another sample of the batch into each image, mask and `target`.
 
-    Its share of the area is drawn from Beta(`alpha`, `alpha`), and it is cut off at the frame.
-    Labels become float32 `[batch, classes]`, mixed by the area really pasted. Rows with a `weight`
-    of 0 are neither changed nor used.
+    The rectangle is cut off at the frame. Labels become float32 `[batch, classes]`, and are mixed
+    by the area really pasted. Labels and weights follow the rules of `MixUp`. Boxes, and keypoints
+    for each object, are refused.
+
+    Args:
+        alpha: The rectangle's share of the area is drawn from Beta(`alpha`, `alpha`).
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.OneOf(gp.MixUp(), gp.CutMix()))
     """
 
     alpha: float = 1.0

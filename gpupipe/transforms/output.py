@@ -49,6 +49,8 @@ def scale_and_offset(rescale: Rescale) -> tuple[np.ndarray, np.ndarray]:
 class Normalize(Rescale):
     """Subtract `mean` and divide by `std`, by default ImageNet's.
 
+    Grey images need numbers of their own, which `Pipeline.stats` gives.
+
     Args:
         mean: One number or one for each channel, for pixels from 0 to 1. For numbers on a scale of
             0 to 255, put `ToRange(0, 255)` first.
@@ -56,7 +58,8 @@ class Normalize(Rescale):
         target: Scale a pair's `target` as well.
 
     Example:
-        augmenter = gp.Augmenter(gp.ToRange(0, 255), gp.Normalize((123.68, 116.78, 103.94), 1))
+        train = pipeline.augment(gp.Normalize())
+        resnet = pipeline.augment(gp.ToRange(0, 255), gp.Normalize((123.68, 116.78, 103.94), 1))
     """
 
     mean: float | Sequence[float] = IMAGENET_MEAN
@@ -89,7 +92,7 @@ class ToRange(Rescale):
         target: Scale a pair's `target` as well.
 
     Example:
-        augmenter = gp.Augmenter(gp.ToRange(-1, 1, target=True))
+        train = pipeline.augment(gp.ToRange(-1, 1))
     """
 
     low: float
@@ -111,8 +114,12 @@ class ToRange(Rescale):
 class Cast(ColorTransform):
     """Change the image's type, as the last transform.
 
-    `dtype` is a float type, or `"uint8"` or `"uint16"`. Those round and saturate but don't scale,
-    so put `ToRange` first.
+    Args:
+        dtype: A float type, or `"uint8"` or `"uint16"`. Those round and saturate but don't scale,
+            so put `ToRange` first.
+
+    Example:
+        train = pipeline.augment(gp.Normalize(), gp.Cast("float16"))
     """
 
     dtype: Any
@@ -141,7 +148,7 @@ class ChannelsFirst(Transform):
     A `target` or a `mask` that has channels gets the same layout.
 
     Example:
-        augmenter = gp.Augmenter(gp.Normalize(), gp.ChannelsFirst())
+        train = pipeline.augment(gp.Normalize(), gp.ChannelsFirst())
     """
 
     _is_fixed = True
@@ -153,11 +160,24 @@ def scales_target(transform: Transform) -> bool:
 
 @dataclass(frozen=True)
 class Lambda(PlainColorTransform):
-    """Call `fn` on the float32 batch of images, `[batch, height, width, channels]`.
+    """Call your own function on the batch of images, on the device.
 
-    It may change the values and the number of channels. Any other change of shape is an error,
-    because masks and boxes couldn't follow. If XLA can't compile `fn`, `engine="auto"` runs the
-    whole stage on the graph engine and `explain()` says why; `engine="xla"` raises.
+    Args:
+        fn: From float32 `[batch, height, width, channels]` to floats. It may change the number of
+            channels. Any other change of shape is an error, because masks and boxes couldn't
+            follow.
+        p: The chance that a sample is changed.
+
+    Example:
+        bgr = pipeline.augment(gp.Lambda(lambda images: images[..., ::-1]))
+
+    Notes:
+        - TensorFlow's random ops in `fn` ignore the seed, so write a `ColorTransform` for anything
+          random.
+        - It is refused if it leaves 0 to 1 on a test image and a colour transform after it would
+          clip that.
+        - If XLA can't compile `fn`, `engine="auto"` runs the whole stage on the graph engine, and
+          `explain()` says why. With `engine="xla"`, or inside a `jit_compile=True` step, it raises.
     """
 
     fn: Callable[[tf.Tensor], tf.Tensor]

@@ -149,10 +149,26 @@ class _Policy(Transform, abc.ABC):
 
 @dataclass(frozen=True)
 class RandAugment(_Policy):
-    """Give each sample `num_ops` of 14 ops, all at one `magnitude` from 0 to 30.
+    """Give each sample some of 14 ops, all at one magnitude.
 
-    This is the policy of Cubuk et al. (2020), with torchvision's magnitudes. A sample's geometric
-    ops come before its colour ops, so that they join the warp of the transforms before it.
+    This is the policy of Cubuk et al. (2020), with torchvision's magnitudes.
+
+    Args:
+        num_ops: How many ops a sample gets, drawn with replacement.
+        magnitude: From 0 to 30. The ops grow linearly with it, and their signs are random.
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.RandAugment(2, 9))
+
+    Notes:
+        - At 30, a shear about the top left corner has a slope of 0.3, a shift is 150/331 of the
+          side in whole pixels, and a turn is 30°. Brightness, saturation, contrast and sharpness
+          have a factor of 1 ± 0.9. Posterize leaves 4 bits, and solarize has a threshold of 0.
+          Identity, auto-contrast and equalize have no magnitude.
+        - Unlike in torchvision, the resample is bilinear, and a sample's geometric ops come before
+          its colour ops. They so join the resample of the transforms before the policy, and the
+          colour ops act on the fill too.
     """
 
     num_ops: int = 2
@@ -173,7 +189,15 @@ class RandAugment(_Policy):
 class TrivialAugment(_Policy):
     """Give each sample one of 14 ops, at one of 31 magnitudes.
 
-    This is the wide policy of Müller and Hutter (2021), with torchvision's magnitudes.
+    This is the wide policy of Müller and Hutter (2021), with torchvision's magnitudes. The ops are
+    `RandAugment`'s, but they reach a slope of 0.99, a shift of 32 pixels, a turn of 135°, factors
+    of 1 ± 0.99, and 2 bits.
+
+    Args:
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.TrivialAugment())
     """
 
     p: float = 1.0
@@ -187,14 +211,15 @@ class TrivialAugment(_Policy):
 class AutoAugment(Transform):
     """Give each sample one of 25 learned pairs of ops, in the pair's own order.
 
-    These are the policies of Cubuk et al. (2019), with torchvision's magnitudes.
+    These are the policies of Cubuk et al. (2019), whose magnitude 9 is `RandAugment`'s 30. Colour
+    may come before geometry in a pair, so geometry before the policy is a resample of its own.
 
     Args:
         policy: The data that it was learned on: `"imagenet"`, `"cifar10"` or `"svhn"`.
         p: The chance that a sample gets a pair. Each op of it has a chance of its own too.
 
     Example:
-        augmenter = gp.Augmenter(gp.FlipLeftRight(), gp.AutoAugment("cifar10"), fill_value=0.5)
+        train = pipeline.augment(gp.FlipLeftRight(), gp.AutoAugment("cifar10"), fill_value=0.5)
     """
 
     policy: Literal["imagenet", "cifar10", "svhn"] = "imagenet"

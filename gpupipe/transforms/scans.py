@@ -23,13 +23,18 @@ _FLAT = 2.0**-44  # a variance
 class CLAHE(PlainColorTransform):
     """Equalise each part of the image by itself, as OpenCV's `createCLAHE` does.
 
-    Each channel is treated alone. Histograms have 256 levels at any depth, and 16-bit pixels are
-    interpolated between those, so they keep their depth.
+    Each channel is treated alone. Histograms have 256 bins at any depth, where OpenCV gives 16-bit
+    images 65,536. Deeper pixels are interpolated between the bins, so they keep their depth and
+    `clip` keeps its meaning. Decode 12-bit scans with `max_value=4095`, or they fill only 16 bins.
 
     Args:
         clip: How many times its fair share of a tile's pixels one level may count for. More gives
             more contrast and more noise. 0 sets no limit.
         tiles: How many parts there are each way: `n`, or `(rows, columns)`.
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.CLAHE(clip=2, tiles=4))
     """
 
     clip: float = 2.0
@@ -110,6 +115,9 @@ class Standardize(ColorTransform):
     """Bring each image to a mean of 0 and a standard deviation of 1, over all its channels.
 
     A flat image becomes 0. Like `Normalize`, it belongs after the colour transforms.
+
+    Example:
+        train = pipeline.augment(gp.Contrast(0.2), gp.Standardize())
     """
 
     _is_fixed = True

@@ -77,7 +77,7 @@ class Gamma(Enhance):
         factor: In place of `amount`, the powers themselves, as `(low, high)`.
 
     Example:
-        augmenter = gp.Augmenter(gp.Gamma(factor=(0.7, 1.5)))
+        train = pipeline.augment(gp.Gamma(factor=(0.7, 1.5)))
     """
 
     _least_factor = 0.01
@@ -89,7 +89,15 @@ class Gamma(Enhance):
 
 @dataclass(frozen=True)
 class Solarize(ColorTransform):
-    """Invert the values at or above `threshold`: a number from 0 to 1, or `(low, high)`."""
+    """Invert the bright values.
+
+    Args:
+        threshold: Values at or above it are inverted: a number from 0 to 1, or `(low, high)`.
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.Solarize(p=0.2))
+    """
 
     threshold: Range = 0.5
     p: float = 1.0
@@ -106,7 +114,15 @@ class Solarize(ColorTransform):
 
 @dataclass(frozen=True)
 class Posterize(ColorTransform):
-    """Keep the top `bits` of each 8-bit value: 1 to 8, or `(low, high)` with both ends included."""
+    """Keep only the top bits of each 8-bit value.
+
+    Args:
+        bits: How many, from 1 to 8: a number, or `(low, high)` with both ends included.
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.Posterize((3, 6)))
+    """
 
     bits: int | tuple[int, int] = 4
     p: float = 1.0
@@ -130,7 +146,16 @@ def _bit_range(name: str, bits: int | tuple[int, int]) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Equalize(PlainColorTransform):
-    """Flatten each channel's histogram of 256 levels, as Pillow does."""
+    """Flatten each channel's histogram of 256 levels, as Pillow does.
+
+    Deeper pixels are interpolated between the levels.
+
+    Args:
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.Equalize(p=0.5))
+    """
 
     p: float = 1.0
     _needs_unit_range = True
@@ -141,7 +166,14 @@ class Equalize(PlainColorTransform):
 
 @dataclass(frozen=True)
 class AutoContrast(PlainColorTransform):
-    """Stretch each channel so that its darkest value is 0 and its brightest 1."""
+    """Stretch each channel so that its darkest value is 0 and its brightest 1.
+
+    Args:
+        p: The chance that a sample is changed.
+
+    Example:
+        train = pipeline.augment(gp.AutoContrast(p=0.5))
+    """
 
     p: float = 1.0
     _needs_unit_range = True

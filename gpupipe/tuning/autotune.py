@@ -58,20 +58,34 @@ def autotune(
     returns the best so far, and saves nothing.
 
     Args:
-        pipeline: The pipeline as it will be used, before `build`. Or a dataset, anything that
-            holds datasets, or a function of no arguments that returns either.
-        model: A Keras model to feed `image` and `label` (or `mask`). If compiled it takes training
-            steps, else it predicts. Its weights and optimiser end up as they were.
-        budget: Seconds to spend, above 0. Up to 7 seconds of start-up come on top.
+        pipeline: The pipeline as it will be used, before `build`. Or a dataset, anything that holds
+            datasets, or a function of no arguments that returns either.
+        model: A Keras model on one device, to feed `image` and `label` (or `mask`). If compiled it
+            takes training steps, else it predicts. Its weights, metrics, seeds and optimiser end up
+            as they were.
+        budget: Seconds to spend, above 0. Up to 7 seconds of start-up come on top, and the first
+            look at the stages may always take 5.
         step_ms: In place of a model, the milliseconds that one training step takes.
-        ram_budget: Bytes, or text such as `"4GB"`, for the buffers. By default the pipeline's own,
-            or half of what is free in this container.
+        ram_budget: Bytes, or text such as `"4GB"`, for the buffers and a memory cache. By default
+            the pipeline's own, or half of what is free in this container. It isn't saved, so give
+            it in `options` too to hold training to it.
         save: Whether to save a profile, which the pipeline's next `build` uses.
         report: A file to write an HTML page with plots to.
 
     Example:
-        result = gp.autotune(lambda: input_fn(batch_size=64), step_ms=40, budget=20)
+        result = gp.autotune(pipeline, step_ms=40, budget=10)
         print(result)
+
+    Notes:
+        - A run that its budget cuts short doesn't replace a profile that was measured for longer. A
+          profile or report that can't be written gets a warning, and the result is still returned.
+        - A hand-written dataset is run only in copies, so your iterators, seeds and cache files
+          stay as they were. Your Python functions do run, and any state that they keep outside
+          TensorFlow's variables moves on. One that raises, is empty or hangs gives a `DataError`
+          that names the stage.
+        - Of several datasets, all are checked, and the first is tuned, or the one with "train" in
+          its name. Stages before a cache are tuned for the first epoch, and the reported rate is
+          that of later ones.
     """
     return tune(
         pipeline,

@@ -54,8 +54,8 @@ class TuneResult:
     """What `autotune` found. Print it for a summary.
 
     Attributes:
-        best: The chosen settings, by their names in `options`, `shuffle_buffer`, and
-            `cache`, which the profile turns on, or None. -1 is tf.data's AUTOTUNE.
+        best: The chosen settings, by their names in `options`, `shuffle_buffer`, and `cache`, which
+            the profile turns on, or None. -1 is tf.data's AUTOTUNE.
         images_per_second: The rate with those settings. None if nothing was measured.
         bottleneck: The slowest stage with those settings: `"read"`, `"decode"`, `"map"`,
             `"transfer"`, `"augment"` or `"model"`. None if the stages weren't all timed.
@@ -66,6 +66,9 @@ class TuneResult:
             parallelism and prefetch. `best`, `bottleneck` and `stages` then name its own stages,
             such as `"map at train.py:14"`. None for a pipeline.
         mistakes: A hand-written dataset's, each with `kind`, `where`, `problem` and `remedy`.
+
+    Example:
+        print(result.bottleneck, result.best)
     """
 
     best: dict[str, Any]
@@ -80,12 +83,34 @@ class TuneResult:
 
     @property
     def speedup(self) -> float | None:
-        """The tuned rate over the untuned one. None unless both were measured."""
+        """The tuned rate over the untuned one. None unless both were measured.
+
+        Example:
+            print(result.speedup)
+        """
         untuned, rate = self._details.baseline_rate, self.images_per_second
         return rate / untuned if rate and untuned else None
 
     def as_json(self) -> dict[str, Any]:
-        """All of it, as JSON-ready data."""
+        """All of it as JSON-ready data, as `gpupipe autotune --json` prints it.
+
+        Example:
+            for advice in result.as_json()["advice"]:
+                print(advice["text"])
+
+        Notes:
+            - `autotune_images_per_second` is the defaults' rate, and `noise` one run's relative
+              standard deviation. `bottleneck_before` is the slowest stage before tuning.
+            - `trials` has each candidate's `settings`, `images_per_second` (null after a
+              `failure`), `runs` and `memory_bytes`.
+            - `shuffle` has the `verdict`, and `buffers` with `size`, `stall_seconds`,
+              `memory_bytes`, `mixing` and `fits`. It is null with no `shuffle()`.
+            - Each `advice` has its `text`, and the `line` to add, `images_per_second` and
+              `memory_bytes` of its change. `notes` are sentences.
+            - `memory_bytes` is what the chosen settings hold when every buffer is full, and
+              `ram_budget` the limit. `seconds` and `startup_seconds` say how long it took, and
+              `profile` and `report` which files were written.
+        """
         details, study = self._details, self._details.study
         return {
             "target": details.target,

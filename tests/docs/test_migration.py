@@ -1,4 +1,4 @@
-"""Each pair on the migration page gives the same data, with the code as the page has it."""
+"""Each pair on the guide to porting gives the same data, with the code as the page has it."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from tensorflow import keras
 import gpupipe as gp
 from tests.pictures import encode, photo, write
 
-PAGE = (Path(__file__).parents[2] / "docs/migration.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/guides/port.md").read_text("utf-8")
 OLD = re.findall(r"^```py\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 NEW = re.findall(r"^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)[1:]
 FEATURES = {
@@ -47,7 +47,8 @@ def run(code, up_to, **more):
     """The names that a block defines before the line that starts to train."""
     script = Path(f"example_{len([*Path().glob('*.py')])}.py")
     script.write_text(code := code[: code.index(up_to)], "utf-8")
-    names = {"gp": gp, "tf": tf, "keras": keras, "model": mock.Mock(), "FEATURES": FEATURES, **more}
+    names = {"gp": gp, "tf": tf, "keras": keras, "model": mock.Mock(), "FEATURES": FEATURES}
+    names |= {"folder": "photos", **more}
     exec(compile(code, str(script.resolve()), "exec"), names)
     return names
 

@@ -1,43 +1,35 @@
 """Every Python example runs, a page's in order, and every link leads somewhere."""
 
-import importlib
-import importlib.util
 import re
 from pathlib import Path
 
 import pytest
 
-from tests.pictures import encode, photo, write
+from gpupipe.tools import sample
+from tests.docs import example_files
+from tests.docs.examples import blocks_of, run
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+def name_of(page):
+    return str(page.relative_to(ROOT)).removeprefix("docs/")
 
 
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(blocks_of, PAGES)], ids=name_of)
 def test_examples_run(page, tmp_path, monkeypatch):
     if page.name == "jax.md":
         pytest.importorskip("jax")
-    photos = {
-        f"{name}/{n}.jpg": encode(photo(48, 64, n)) for name in ("cat", "dog") for n in range(8)
-    }
-    write(tmp_path / "photos", photos)
-    fixtures = f"tests.docs.fixtures_{page.stem.lower().replace('-', '_')}"
-    if importlib.util.find_spec(fixtures):
-        importlib.import_module(fixtures).prepare(tmp_path)
+    example_files.prepare(tmp_path)
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "example"}
-    for number, example in enumerate(examples(page)):
-        # On disk, because AutoGraph reads the source of the functions that it traces.
-        script = tmp_path / f"example_{number}.py"
-        script.write_text(example, "utf-8")
-        exec(compile(example, str(script), "exec"), namespace)
+    monkeypatch.setattr(sample, "PER_CLASS", 8)
+    names = {"__name__": "example"}
+    for block in blocks_of(page):
+        run(block, names)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -50,4 +42,5 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    pages = [*ROOT.glob("docs/*.md"), *ROOT.glob("docs/guides/*.md")]
+    assert [page.name for page in pages if f"({page.relative_to(ROOT)})" not in readme] == []

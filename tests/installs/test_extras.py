@@ -13,7 +13,7 @@ from gpupipe.decoding.libraries.dicom import read_dicom
 from gpupipe.decoding.libraries.stored_image import UnreadableImage
 
 ROOT = Path(__file__).parents[2]
-TEXTS = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("gpupipe/**/*.py")]
+TEXTS = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("gpupipe/**/*.py")]
 
 
 def extras():

@@ -27,9 +27,16 @@ _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 def blend(image1: TensorLike, image2: TensorLike, factor: TensorLike) -> tf.Tensor:
     """`image1 + factor * (image2 - image1)`, for images on a scale of 0 to 255.
 
-    The result is float32, rounded to whole numbers, and clipped to 0..255 if the scalar `factor`
-    lies outside 0..1. A factor of exactly 0 or 1 returns that image unrounded, and in its own type
-    unless the factor is known only when the graph runs.
+    The result is float32, rounded to whole numbers, which ruins images on a scale of 0 to 1.
+
+    Args:
+        image1, image2: Images of one shape.
+        factor: A scalar. Outside 0 to 1, the result is clipped to 0 to 255. Exactly 0 or 1 returns
+            that image unrounded, and in its own type unless the factor is known only when the graph
+            runs.
+
+    Example:
+        halfway = tfa_image.blend(images[0] * 255, images[1] * 255, 0.5)
     """
     with tf.name_scope("blend"):
         image1, image2 = tf.convert_to_tensor(image1), tf.convert_to_tensor(image2)
@@ -46,10 +53,17 @@ def blend(image1: TensorLike, image2: TensorLike, factor: TensorLike) -> tf.Tens
 
 
 def sharpness(image: TensorLike, factor: TensorLike, name: str | None = None) -> tf.Tensor:
-    """`blend` from a smoothed copy (`factor` 0) through the image (1) to a sharper one (above 1).
+    """Smooth or sharpen, by a `blend` of a smoothed copy and the image.
 
-    `image` is HW, HWC or NHWC, at least 3 × 3, on a scale of 0 to 255 whatever its type. The
-    outermost pixels are not smoothed. The result has the image's shape and type.
+    The outermost pixels are not smoothed. The result has the image's shape and type.
+
+    Args:
+        image: HW, HWC or NHWC, at least 3 × 3, on a scale of 0 to 255 whatever its type.
+        factor: 0 gives the smoothed copy, 1 the image, and more a sharper one.
+        name: A name scope for the ops.
+
+    Example:
+        sharper = tfa_image.sharpness(images * 255, 2.0)
     """
     with tf.name_scope(name or "sharpness"):
         image = tf.convert_to_tensor(image)
@@ -66,8 +80,15 @@ def sharpness(image: TensorLike, factor: TensorLike, name: str | None = None) ->
 def equalize(image: TensorLike, bins: int = 256, name: str | None = None) -> tf.Tensor:
     """Flatten the histogram of each channel of each image, as Pillow's `ImageOps.equalize` does.
 
-    `image` is HW, HWC or NHWC, with values from 0 to `bins - 1`; fractions are cut off. The result
-    has its shape and type.
+    The result has the image's shape and type.
+
+    Args:
+        image: HW, HWC or NHWC, with values from 0 to `bins - 1`. Fractions are cut off.
+        bins: How many levels there are.
+        name: A name scope for the ops.
+
+    Example:
+        flat = tfa_image.equalize(tf.cast(images * 255, tf.uint8))
     """
     with tf.name_scope(name or "equalize"):
         image = tf.convert_to_tensor(image)
@@ -106,6 +127,9 @@ def adjust_hsv_in_yiq(
         scale_saturation: A factor for I and Q.
         scale_value: A factor for Y, I and Q.
         name: A name scope for the ops.
+
+    Example:
+        vivid = tfa_image.adjust_hsv_in_yiq(images, scale_saturation=1.5)
     """
     with tf.name_scope(name or "adjust_hsv_in_yiq"):
         image = ending_in(tf.convert_to_tensor(image), "image", 3)
@@ -141,8 +165,16 @@ def random_hsv_in_yiq(
 ) -> tf.Tensor:
     """`adjust_hsv_in_yiq` with settings drawn uniformly, once for the whole of `image`.
 
-    The hue turns by up to `max_delta_hue` radians either way, and each factor lies between its
-    bounds. All are 0 or more. `seed` is an op-level seed, as in `tf.random.uniform`.
+    Args:
+        image: RGB in the last axis.
+        max_delta_hue: The hue turns by up to so many radians either way.
+        lower_saturation, upper_saturation, lower_value, upper_value: The bounds of the two factors,
+            from 0 up.
+        seed: An op-level seed, as in `tf.random.uniform`.
+        name: A name scope for the ops.
+
+    Example:
+        tinted = tfa_image.random_hsv_in_yiq(images, max_delta_hue=0.2)
     """
     if max_delta_hue < 0:
         raise ValueError(f"`max_delta_hue` must be 0 or more, but is {max_delta_hue}.")

@@ -18,9 +18,12 @@ def cutout(
     Args:
         images: NHWC.
         mask_size: The rectangle in pixels, `n` or `(height, width)`: even numbers from 0 up.
-        offset: Its centre, `(row, column)`, or one such pair for each image. Whatever falls
-            outside the image is ignored.
+        offset: Its centre, `(row, column)`, or one such pair for each image. Whatever falls outside
+            the image is ignored.
         constant_values: The paint: a scalar, or anything that broadcasts to the images.
+
+    Example:
+        holed = tfa_image.cutout(images, 8, offset=(16, 16))
     """
     with tf.name_scope("cutout"):
         images = of_rank(images, "images", 4)
@@ -49,7 +52,16 @@ def random_cutout(
 ) -> tf.Tensor:
     """`cutout` at a place drawn for each image, with the rectangle inside the image if it fits.
 
-    `seed` is an op-level seed, as in `tf.random.uniform`.
+    It never reaches the last row or column, unless it spans the image.
+
+    Args:
+        images, mask_size, constant_values: As in `cutout`.
+        seed: An op-level seed. In a graph all draws that share one use the same bits, so the
+            rectangle of a square image stays on the diagonal. Leave it out, and call
+            `tf.random.set_seed`.
+
+    Example:
+        holed = tfa_image.random_cutout(images, (8, 8))
     """
     with tf.name_scope("random_cutout"):
         images = of_rank(images, "images", 4)

@@ -27,6 +27,9 @@ def mean_filter2d(
             `"CONSTANT"`.
         constant_values: The scalar that `"CONSTANT"` pads with.
         name: A name scope for the ops.
+
+    Example:
+        smooth = tfa_image.mean_filter2d(images, 5)
     """
     with tf.name_scope(name or "mean_filter2d"):
         image = tf.convert_to_tensor(image)
@@ -46,8 +49,12 @@ def gaussian_filter2d(
 ) -> tf.Tensor:
     """Blur with a Gaussian that is cut to the window and scaled to a sum of 1.
 
-    `sigma` is in pixels, from 0 (no blur) up: one number, or `(vertical, horizontal)`.
-    The rest is as in `mean_filter2d`.
+    Args:
+        image, filter_shape, padding, constant_values, name: As in `mean_filter2d`.
+        sigma: In pixels, from 0 (no blur) up: one number, or `(vertical, horizontal)`.
+
+    Example:
+        blurred = tfa_image.gaussian_filter2d(images, filter_shape=5, sigma=1.5)
     """
     with tf.name_scope(name or "gaussian_filter2d"):
         image = tf.convert_to_tensor(image)
@@ -67,8 +74,13 @@ def median_filter2d(
 ) -> tf.Tensor:
     """Replace each value with the median of the window around it, channel by channel.
 
-    A window of even area gives the mean of its two middle values. The arguments are as in
-    `mean_filter2d`.
+    A window of even area gives the mean of its two middle values.
+
+    Args:
+        image, filter_shape, padding, constant_values, name: As in `mean_filter2d`.
+
+    Example:
+        clean = tfa_image.median_filter2d(images, 3)
     """
     with tf.name_scope(name or "median_filter2d"):
         image = tf.convert_to_tensor(image)

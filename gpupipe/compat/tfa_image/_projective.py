@@ -24,13 +24,16 @@ def transform(
 
     Args:
         images: HW, HWC or NHWC; uint8, int32, int64, float16, float32 or float64.
-        transforms: `[8]` for all images, or `[N, 8]`. A row holds a 3 × 3 matrix without its
-            final 1. The matrix takes an output pixel's `(x, y, 1)` to the place it is read from.
+        transforms: `[8]` for all images, or `[N, 8]`. A row holds a 3 × 3 matrix without its final
+            1. The matrix takes an output pixel's `(x, y, 1)` to the place it is read from.
         interpolation: `"nearest"` or `"bilinear"`.
         fill_mode: What lies beyond the edge: `"constant"`, `"reflect"`, `"wrap"` or `"nearest"`.
         output_shape: `(height, width)` in pixels. By default, the input's.
         name: A name scope for the ops.
         fill_value: The scalar that `"constant"` fills with.
+
+    Example:
+        wider = tfa_image.transform(images, [0.5, 0, 0, 0, 1, 0, 0, 0], "bilinear")
     """
     with tf.name_scope(name or "transform"):
         images = tf.convert_to_tensor(images)
@@ -63,7 +66,12 @@ def rotate(
 ) -> tf.Tensor:
     """Turn images counter-clockwise about their centres.
 
-    `angles` is in radians: a scalar, or one for each image. The rest is as in `transform`.
+    Args:
+        images, interpolation, fill_mode, name, fill_value: As in `transform`.
+        angles: In radians: a scalar, or one for each image.
+
+    Example:
+        turned = tfa_image.rotate(images, 0.3, interpolation="bilinear")
     """
     with tf.name_scope(name or "rotate"):
         images = tf.convert_to_tensor(images)
@@ -82,7 +90,12 @@ def translate(
 ) -> tf.Tensor:
     """Move images right by `dx` and down by `dy` pixels.
 
-    `translations` is `[dx, dy]`, or one such row for each image. The rest is as in `transform`.
+    Args:
+        images, interpolation, fill_mode, name, fill_value: As in `transform`.
+        translations: `[dx, dy]`, or one such row for each image.
+
+    Example:
+        moved = tfa_image.translate(images, [3, -6])
     """
     with tf.name_scope(name or "translate"):
         transforms = translations_to_projective_transforms(translations)
@@ -90,9 +103,15 @@ def translate(
 
 
 def translate_xy(image: TensorLike, translate_to: TensorLike, replace: TensorLike) -> tf.Tensor:
-    """Move an HWC image by `[dx, dy]` pixels, with nearest sampling.
+    """Move one image, with nearest sampling.
 
-    Uncovered pixels become `replace`: a scalar, or a value for each channel.
+    Args:
+        image: HWC.
+        translate_to: `[dx, dy]` in pixels.
+        replace: What uncovered pixels become: a scalar, or a value for each channel.
+
+    Example:
+        moved = tfa_image.translate_xy(images[0], [3, 0], replace=0.5)
     """
     return _transform_over(image, translations_to_projective_transforms(translate_to), replace)
 
@@ -100,7 +119,12 @@ def translate_xy(image: TensorLike, translate_to: TensorLike, replace: TensorLik
 def shear_x(image: TensorLike, level: TensorLike, replace: TensorLike) -> tf.Tensor:
     """Slide row `y` of an HWC image left by `level * y` pixels, with nearest sampling.
 
-    Uncovered pixels become `replace`: a scalar, or a value for each channel.
+    Args:
+        image, replace: As in `translate_xy`.
+        level: The slope.
+
+    Example:
+        slanted = tfa_image.shear_x(images[0], 0.2, replace=0.5)
     """
     return _transform_over(image, _affine(1, level, 0, 0, 1, 0), replace)
 
@@ -108,7 +132,12 @@ def shear_x(image: TensorLike, level: TensorLike, replace: TensorLike) -> tf.Ten
 def shear_y(image: TensorLike, level: TensorLike, replace: TensorLike) -> tf.Tensor:
     """Slide column `x` of an HWC image up by `level * x` pixels, with nearest sampling.
 
-    Uncovered pixels become `replace`: a scalar, or a value for each channel.
+    Args:
+        image, replace: As in `translate_xy`.
+        level: The slope.
+
+    Example:
+        slanted = tfa_image.shear_y(images[0], 0.2, replace=0.5)
     """
     return _transform_over(image, _affine(1, 0, 0, level, 1, 0), replace)
 
@@ -116,9 +145,15 @@ def shear_y(image: TensorLike, level: TensorLike, replace: TensorLike) -> tf.Ten
 def angles_to_projective_transforms(
     angles: TensorLike, image_height: TensorLike, image_width: TensorLike, name: str | None = None
 ) -> tf.Tensor:
-    """The `[N, 8]` float32 rows with which `transform` turns images of this size in pixels.
+    """The `[N, 8]` float32 rows with which `transform` turns images.
 
-    `angles` is a scalar or `[N]`, in radians counter-clockwise about the centre.
+    Args:
+        angles: A scalar or `[N]`, in radians counter-clockwise about the centre.
+        image_height, image_width: The images' size in pixels.
+        name: A name scope for the ops.
+
+    Example:
+        turn = tfa_image.angles_to_projective_transforms(0.3, 32.0, 32.0)
     """
     with tf.name_scope(name or "angles_to_projective_transforms"):
         angles = of_rank(as_type(angles, tf.float32), "angles", 0, 1)
@@ -136,7 +171,12 @@ def translations_to_projective_transforms(
 ) -> tf.Tensor:
     """The `[N, 8]` float32 rows with which `transform` moves images.
 
-    `translations` is `[dx, dy]` in pixels, or N such rows.
+    Args:
+        translations: `[dx, dy]` in pixels, or N such rows.
+        name: A name scope for the ops.
+
+    Example:
+        shift = tfa_image.translations_to_projective_transforms([3.0, 0.0])
     """
     with tf.name_scope(name or "translations_to_projective_transforms"):
         dx, dy = tf.unstack(_rows(translations, "translations", 2), axis=1)
@@ -146,7 +186,13 @@ def translations_to_projective_transforms(
 def compose_transforms(transforms: Sequence[TensorLike], name: str | None = None) -> tf.Tensor:
     """The `[N, 8]` float32 rows that do in one warp what `transforms` do from first to last.
 
-    Each item is `[8]` or `[N, 8]`, as for `transform`.
+    Args:
+        transforms: A list whose items are `[8]` or `[N, 8]`, as for `transform`.
+        name: A name scope for the ops.
+
+    Example:
+        shift = tfa_image.translations_to_projective_transforms([3.0, 0.0])
+        twice = tfa_image.transform(images, tfa_image.compose_transforms([shift, shift]))
     """
     if len(transforms) == 0:
         raise ValueError("`transforms` is empty. Give at least one transform.")

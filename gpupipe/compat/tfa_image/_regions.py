@@ -12,8 +12,15 @@ from ._arguments import TensorLike, checked, shaped_like, to_batch
 def connected_components(images: TensorLike, name: str | None = None) -> tf.Tensor:
     """Number the regions of equal, non-zero pixels that touch along an edge.
 
-    `images` is HW or NHW, of numbers or booleans. The result is int32 of the same shape: 0 for
-    zeros, and 1, 2, 3... in reading order for regions. The count runs on from image to image.
+    The result is int32 of the same shape: 0 for zeros, and 1, 2, 3... in reading order for regions.
+    The count runs on from image to image.
+
+    Args:
+        images: HW or NHW, of numbers or booleans.
+        name: A name scope for the ops.
+
+    Example:
+        regions = tfa_image.connected_components(images[..., 0] > 0.5)
     """
     with tf.name_scope(name or "connected_components"):
         images = tf.convert_to_tensor(images)
@@ -48,9 +55,16 @@ def euclidean_dist_transform(
 ) -> tf.Tensor:
     """The exact distance in pixels from each pixel to the nearest zero of its channel.
 
-    `images` is HW, HWC or NHWC uint8. The result has its shape, and `dtype`: float16, float32 or
-    float64. Distances stop at `sqrt(dtype.max)`, which also fills a channel that has no zero.
     The time taken grows with the number of pixels times the longest distance.
+
+    Args:
+        images: HW, HWC or NHWC uint8. The result has the same shape.
+        dtype: The result's: float16, float32 or float64. Distances stop at `sqrt(dtype.max)`, which
+            also fills a channel that has no zero.
+        name: A name scope for the ops.
+
+    Example:
+        distances = tfa_image.euclidean_dist_transform(tf.cast(images > 0.1, tf.uint8))
     """
     with tf.name_scope(name or "euclidean_dist_transform"):
         images, dtype = tf.convert_to_tensor(images), tf.as_dtype(dtype)

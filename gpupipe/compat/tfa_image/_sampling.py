@@ -12,6 +12,8 @@ def interpolate_bilinear(
 ) -> tf.Tensor:
     """Read each image at its own points. A point outside reads the nearest edge.
 
+    A coordinate that is a whole number gets no gradient, except in the last row and column.
+
     Args:
         grid: NHWC floats, at least 2 × 2.
         query_points: `[N, points, 2]` floats, in pixels.
@@ -20,6 +22,9 @@ def interpolate_bilinear(
 
     Returns:
         `[N, points, C]`, in the grid's type.
+
+    Example:
+        values = tfa_image.interpolate_bilinear(images[:1], [[[4.5, 7.25]]])
     """
     with tf.name_scope(name or "interpolate_bilinear"):
         grid = at_least(floats(grid, "grid", 4), "grid", 2)
@@ -34,8 +39,16 @@ def interpolate_bilinear(
 def dense_image_warp(image: TensorLike, flow: TensorLike, name: str | None = None) -> tf.Tensor:
     """Give the pixel at `(row, column)` the value at `(row, column) - flow`.
 
-    `image` is NHWC floats, at least 2 × 2, and `flow` is `[N, H, W, 2]` floats in pixels. Reads
-    are those of `interpolate_bilinear`. The result has the image's shape and type.
+    Reads are those of `interpolate_bilinear`, so a flow that starts at exactly zero barely learns.
+    The result has the image's shape and type.
+
+    Args:
+        image: NHWC floats, at least 2 × 2.
+        flow: `[N, H, W, 2]` floats, in pixels.
+        name: A name scope for the ops.
+
+    Example:
+        shaken = tfa_image.dense_image_warp(images, tf.random.normal([8, 32, 32, 2]))
     """
     with tf.name_scope(name or "dense_image_warp"):
         image = at_least(floats(image, "image", 4), "image", 2)
@@ -49,8 +62,15 @@ def dense_image_warp(image: TensorLike, flow: TensorLike, name: str | None = Non
 def resampler(data: TensorLike, warp: TensorLike, name: str | None = None) -> tf.Tensor:
     """Read each image at its own points, as if it were surrounded by zeros.
 
-    `data` is NHWC floats and `warp` is `[N, ..., 2]`, each point `(x, y)` in pixels. The result is
-    `[N, ..., C]`, in the type of `data`.
+    The result is `[N, ..., C]`, in the type of `data`.
+
+    Args:
+        data: NHWC floats.
+        warp: `[N, ..., 2]`, each point `(x, y)` in pixels.
+        name: A name scope for the ops.
+
+    Example:
+        values = tfa_image.resampler(images[:1], [[[7.25, 4.5]]])
     """
     with tf.name_scope(name or "resampler"):
         data = floats(data, "data", 4)

@@ -25,13 +25,17 @@ def interpolate_spline(
         train_points: `[N, n, d]`, float32 or float64: where values are known.
         train_values: `[N, n, k]`: the values there.
         query_points: `[N, m, d]`: where values are wanted.
-        order: From 1 up. The radial function is `r ** order`, times `log(r)` if the order is
-            even, so 2 is the thin-plate spline.
+        order: From 1 up. The radial function is `r ** order`, times `log(r)` if the order is even,
+            so 2 is the thin-plate spline.
         regularization_weight: At 0 the spline meets every known value. More makes it smoother.
         name: A name scope for the ops.
 
     Returns:
         `[N, m, k]`, in the type of `train_points`.
+
+    Example:
+        known, wanted = tf.random.uniform([1, 6, 2]), tf.random.uniform([1, 3, 2])
+        values = tfa_image.interpolate_spline(known, known**2, wanted, order=2)
     """
     if order < 1:
         raise ValueError(f"The spline's order must be 1 or more, but is {order}.")
@@ -77,12 +81,16 @@ def sparse_image_warp(
         dest_control_point_locations: Where those points go, in the same form.
         interpolation_order: The `order` of `interpolate_spline`.
         regularization_weight: As in `interpolate_spline`.
-        num_boundary_points: How many evenly spaced points of each edge are pinned in place:
-            0 for none, 1 for the corners, 2 to add the midpoints, and so on.
+        num_boundary_points: How many evenly spaced points of each edge are pinned in place: 0 for
+            none, 1 for the corners, 2 to add the midpoints, and so on.
         name: A name scope for the ops.
 
     Returns:
         The warped image, and the `[N, H, W, 2]` flow with which `dense_image_warp` made it.
+
+    Example:
+        here, there = tf.constant([[[12.0, 12.0]]]), tf.constant([[[16.0, 18.0]]])
+        bent, flow = tfa_image.sparse_image_warp(images[:1], here, there, num_boundary_points=1)
     """
     if num_boundary_points < 0:
         raise ValueError(f"`num_boundary_points` must be 0 or more, but is {num_boundary_points}.")

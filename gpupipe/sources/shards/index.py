@@ -45,7 +45,7 @@ class Entry:
 
 @dataclass
 class ShardIndex:
-    """A shard's entries, as columns of plain values. docs/shards.md describes each."""
+    """A shard's entries, as columns of plain values. docs/formats.md describes each."""
 
     stamp: list[int]  # the shard's size, its modification time and any change time
     compression: str | None

@@ -37,8 +37,16 @@ class Comparison:
 
     Attributes:
         same: Whether no difference was found.
-        differences: Each with its `kind` and `text`.
+        differences: Each with its `text`, and its `kind`: `shape` (entries, shapes and the length
+            of an epoch), `values` (range, channel order, mean and spread), `labels` (class numbers,
+            their shares, and masks), `order` (mixing of classes, and reshuffling), `scale` (zoom,
+            blur and padding) or `pixels` (over 2 levels of 255 on average or 12 in one sample, or
+            only one side being random).
         notes: What couldn't be compared, and how the rest was.
+
+    Example:
+        for difference in comparison.differences:
+            print(difference.kind, difference.text)
     """
 
     def __init__(self, sides: tuple[Side, Side], pair: Pair) -> None:
@@ -53,7 +61,11 @@ class Comparison:
     def speedup(self) -> float | None:
         """The new side's images a second over the old one's. They are timed when it is first read.
 
-        None if the old side is an iterator that has ended.
+        That takes about 4 seconds, and `print` reads it. It is None if the old side is an iterator
+        that has ended.
+
+        Example:
+            print(f"{comparison.speedup:.1f} times as fast")
         """
         rows = [len(samples.batches[0]["image"]) for samples in self._pair.sides]
         try:
@@ -64,11 +76,22 @@ class Comparison:
         return statistics.geometric_mean(new / old for old, new in turns)
 
     def picture(self, samples: int = 6) -> Image:
-        """The first `samples` of the old side above those of the new, as a Pillow image."""
+        """The first samples of the old side above those of the new, as a Pillow image.
+
+        Args:
+            samples: How many of each side.
+
+        Example:
+            comparison.picture().save("both.png")
+        """
         return draw(self._pair, arguments.whole_number("samples", samples))
 
     def as_json(self) -> dict[str, Any]:
-        """All of it, as JSON-ready data."""
+        """All of it, as JSON-ready data.
+
+        Example:
+            print(comparison.as_json()["same"])
+        """
         differences = [asdict(each) for each in self.differences]
         return {
             "same": self.same,
@@ -100,9 +123,15 @@ def compare(old: Any, new: Any, batches: int = 20) -> Comparison:
         batches: How many to take from each side. More show smaller differences.
 
     Example:
-        result = gp.compare(input_fn, gp.from_folder("photos").shuffle().decode(224).batch(64))
-        print(result)
-        result.picture().save("both.png")
+        comparison = gp.compare(input_fn, gp.from_folder("photos").decode(32).batch(8))
+        print(comparison.same, comparison.differences)
+
+    Notes:
+        - The old side's entries are matched by gpupipe's names, and otherwise by order. The first
+          picture that isn't named as a mask is the image, a second is the mask or target, and the
+          first other array is the label. Boxes, keypoints and weights aren't compared.
+        - For distributions, each picture is reduced to a few numbers, which are compared class by
+          class with a rank test. A difference must reach 4 standard errors.
     """
     count = max(arguments.whole_number("batches", batches), 2)  # a loader takes one for a peek
     with tf.device("CPU:0"):

@@ -51,9 +51,18 @@ def export(model: Model, loader: Loader, path: str | os.PathLike[str], *, tta: T
         tta: The views to average, as in `gp.predict`.
 
     Example:
-        gp.export(model, validation_loader, "served")
+        gp.export(model, loader, "served")
         served = tf.saved_model.load("served")  # keep it: it owns the weights
-        scores = served.serve([tf.io.read_file("cat.jpg")])
+        scores = served.serve([tf.io.read_file("photos/cat/0.jpg")])
+
+    Notes:
+        - `serve` is also the default signature for TensorFlow Serving. It turns files upright by
+          their EXIF. Any other format or a damaged file fails the request, and the error gives its
+          place.
+        - For arrays with no `decode`, files are stretched to their shape. A `map` may not make the
+          image depend on a label or a field.
+        - It takes a `value_range` for JPEG and PNG data, and refuses one for DICOM, signed or float
+          values.
     """
     mistakes.check_call("export", model, loader, {})
     built = cursor_of(loader).built

@@ -59,18 +59,45 @@ def fit(
 ) -> Any:
     """Keras's `model.fit`, with each replica augmenting inside its step. Returns the `History`.
 
+    The loop is gpupipe's. It calls the model's own `train_step` and Keras's callbacks, so an
+    override of `fit` or `make_train_function` isn't used. The model is never patched, and saves and
+    loads without gpupipe.
+
     Args:
         model: A compiled Keras model.
         loader: The training data. It goes on from where it is, unless `initial_epoch` is given.
         x: The entry of a batch that the model takes, or a list or dict of entries.
-        y: The same for the targets, such as `"mask"`. None for a model that needs none.
+        y: The same for the targets: `"mask"` trains a segmenter, and `"image"` an autoencoder. None
+            gives a custom step only `x`.
+        epochs, verbose, callbacks, validation_steps, validation_batch_size, validation_freq: As in
+            Keras.
         validation_data: A loader, or anything that `model.evaluate` takes.
-        class_weight: Keras's dict, or `"balanced"` as in scikit-learn.
-        sample_weight: The entry that weighs each sample, in training and in validation loaders
-            that have it. No entry is taken for that unless it is named here.
-        steps_per_epoch: Cut the loader's stream of batches into epochs of this length.
+        class_weight: Keras's dict, or `"balanced"` as in scikit-learn. It weighs a mask's pixels,
+            follows soft labels, and multiplies `sample_weight`.
+        sample_weight: The entry that weighs each sample, in training and in validation loaders that
+            have it. No entry is taken for that unless it is named here.
+        initial_epoch: Above 0, it moves the loader to where a run from the start would be. At 0 the
+            loader goes on, so a second `gp.fit` gets new orders and draws.
+        steps_per_epoch: Cut the loader's stream of batches into epochs of this length. `repeat()`
+            needs it.
 
-    The other arguments are Keras's.
+    Example:
+        history = gp.fit(model, loader, epochs=2, validation_data=loader)
+
+    Notes:
+        - It warns of data that is sorted by class and not shuffled, and of pixels from 0 to 1 for a
+          model that starts by rescaling 0 to 255. A `preprocess_input` call inside a model isn't
+          seen. It refuses a label beyond the model's outputs, and an `x` or `y` that `MixUp`,
+          `CutMix` or `Mosaic` leaves unmixed.
+        - `jit_compile=True` compiles the model's step, and the augmentations run just before it on
+          their own engine. With `options(device="CPU:0")` they run on the host, beside the step.
+          Under mixed precision the model gets float32 and casts it, as usual.
+        - With `steps_per_execution=n`, callbacks run between calls of `n` steps. A short batch, an
+          epoch's end, `run_eagerly`, `check_nan` and skipping on several workers end a call early.
+          A `DataError` can then come one batch early, and `loader.state()` still names the last
+          batch that was trained on.
+        - A step waits for its batch inside TensorFlow, so Ctrl-C takes effect once that has come.
+          `keras.config.max_epochs` and `max_steps_per_epoch` apply as in Keras.
     """
     mistakes.check_call("fit", model, loader, unknown)
     epochs = keras_lanes.capped("epochs", arguments.whole_number("epochs", epochs, 0))

@@ -44,7 +44,26 @@ def evaluate(
 ) -> Any:
     """Keras's `model.evaluate` over the loader's epoch 0, with every sample counted once.
 
-    `x`, `y` and `sample_weight` name entries of a batch, as in `fit`. The rest are Keras's.
+    That holds whatever `balance`, `echo` and `remainder` say. The loader's position doesn't move,
+    so the same weights give the same figures.
+
+    Args:
+        model: A compiled Keras model.
+        loader: Usually one with nothing random.
+        x, y, sample_weight: Entries of a batch, as in `fit`.
+        steps, verbose, callbacks, return_dict: As in Keras.
+
+    Example:
+        loss, accuracy = gp.evaluate(model, loader)
+
+    Notes:
+        - Classes are matched by name to those that `gp.fit` last trained the model on, and an
+          unknown one is refused. A model that was loaded or trained in another way is refused if it
+          has more outputs than the loader has classes, or if another loader has them in another
+          order. Otherwise the loader's order is taken for the model's, so give its source the
+          training classes as `classes=`.
+        - Labels are made one-hot if the loss's name starts with "categorical". For any other loss
+          that wants them, give the pipeline `labels("one_hot")`.
     """
     mistakes.check_call("evaluate", model, loader, unknown)
     plan = cursor_of(loader).built.plan
@@ -70,20 +89,34 @@ def predict(
 ) -> Any:
     """Keras's `model.predict`: NumPy arrays with a row for each row of `table()`.
 
-    A sample that turns out bad, and is skipped, has a row of NaN.
+    That holds for a shuffled loader too. A sample that turns out bad, and is skipped, has a row of
+    NaN, so integer outputs then become floats.
 
     With `tta` or `augment(views=n)` a row is the mean over its views, and outputs that are maps,
     such as a segmentation's, are first moved back.
 
     Args:
-        model: A Keras model.
+        model: A Keras model whose outputs are dense tensors with a row for each sample.
         loader: Usually one with nothing random.
         x: The entries of a batch that the model takes, as in `fit`.
         tta: `"mirror"` (left and right), `"flips"` (up and down too) or `"dihedral"` (quarter turns
-            too): exactly those 2, 4 or 8 views. The other arguments are Keras's.
+            too, for square images): exactly those 2, 4 or 8 views.
+        steps, verbose, callbacks: As in Keras.
 
     Example:
-        scores = gp.predict(model, validation_loader, tta="mirror")
+        scores = gp.predict(model, loader, tta="mirror")
+
+    Notes:
+        - `views` are random draws, the same on every call. `build(seed=...)` chooses others.
+        - A map is `[batch, height, width, channels]` in the image's proportions, or
+          `[batch, height, width]` at its size. It is moved into the frame that the loader would
+          give with nothing random. Each of its pixels is the mean of the views that show it, and if
+          none does, one more pass with nothing random predicts it.
+        - A map can't be moved back out of a random crop or a patch in `decode`. Put the crop in
+          `augment`, or use `gp.predict_tiles`.
+        - Integer outputs and flattened maps aren't averaged, but refused. So are outputs that may
+          hold coordinates, where the data has boxes or keypoints. The direction of a vector is not
+          turned back.
     """
     mistakes.check_call("predict", model, loader, unknown)
     plan = cursor_of(loader).built.plan

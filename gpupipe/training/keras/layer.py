@@ -40,6 +40,14 @@ class AugmentLayer(keras_lanes.SeededLayer):
         fill: As in `Pipeline.augment`.
         fill_value: As in `Pipeline.augment`.
         **kwargs: Keras's, such as `name`.
+
+    Example:
+        augmented = keras.Sequential([gp.AugmentLayer(gp.Rotate(15), gp.Normalize()), model])
+        scores = augmented(images, training=True)
+
+    Notes:
+        - It reads floats as an `Augmenter` does. It sees only images, and so refuses mixing. Unlike
+          a loader's, its draws are not restored on resuming.
     """
 
     def __init__(
@@ -64,7 +72,15 @@ class AugmentLayer(keras_lanes.SeededLayer):
         self._fixed = CheckedAugmenter(replace(augmentation, transforms=fixed_part(augmentation)))
 
     def call(self, images: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        """Augment a batch of images when `training`, and otherwise run only the fixed steps."""
+        """Augment a batch of images when `training`, and otherwise run only the fixed steps.
+
+        Args:
+            images: `[batch, height, width, channels]`.
+            training: Keras's flag.
+
+        Example:
+            unchanged = gp.AugmentLayer(gp.Rotate(15))(images, training=False)
+        """
         if training:
             # XLA gives TensorFlow's own random ops a new seed in every process.
             seed = (

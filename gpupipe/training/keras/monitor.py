@@ -41,6 +41,17 @@ class InputMonitor(keras.callbacks.Callback):
 
     Attributes:
         epochs: A dict of the figures for each epoch so far.
+
+    Example:
+        history = gp.fit(model, loader, callbacks=[gp.InputMonitor()])
+        print(history.history["input_wait"])
+
+    Notes:
+        - `input_wait` includes validation. A GPU may still be finishing the last step while the
+          loop waits, so it is an upper bound on the GPU's idle time for want of input.
+        - `gpu_utilization` is the share of time with a kernel running, averaged over the GPUs in
+          use. It needs `pip install ".[nvml]"`. With mixed cards, set
+          `CUDA_DEVICE_ORDER=PCI_BUS_ID` so that CUDA and NVML number them alike.
     """
 
     def __init__(
@@ -58,7 +69,17 @@ class InputMonitor(keras.callbacks.Callback):
         self._epoch = 0
 
     def watch(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """One epoch of a loader, or of any other iterable, for a custom loop."""
+        """One epoch of a loader, or of any other iterable, for a custom loop.
+
+        Args:
+            batches: The loader or iterable.
+
+        Example:
+            monitor = gp.InputMonitor()
+            for batch in monitor.watch(loader):
+                model(batch["image"])
+            print(monitor.epochs[-1]["input_wait"])
+        """
         cursor = cursor_of(batches) if isinstance(batches, Loader) else None
         if self._check_nan:
             if cursor is None:
@@ -76,7 +97,16 @@ class InputMonitor(keras.callbacks.Callback):
                 self.on_epoch_end(len(self.epochs))
 
     def check(self, loss: Any) -> None:
-        """With `check_nan`, raise if a step's loss isn't finite. `gp.fit` calls this itself."""
+        """With `check_nan`, raise if a step's loss isn't finite. `gp.fit` calls this itself.
+
+        Args:
+            loss: The loss of the step that was just taken.
+
+        Example:
+            monitor = gp.InputMonitor(check_nan=True)
+            for batch in monitor.watch(loader):
+                monitor.check(tf.reduce_mean(model(batch["image"])))
+        """
         if self._check_nan and not np.isfinite(value := np.asarray(loss, np.float64)).all():
             raise FloatingPointError(
                 f"The loss became {value[~np.isfinite(value)][0]} in epoch {self._epoch + 1}, "

@@ -35,8 +35,8 @@ def predict_tiles(
     """Yield each image's prediction at its full size, in the order of `table()`.
 
     The image is covered with tiles of the loader's patch size. They go through its `map` and its
-    transforms, except the random ones, and the model's outputs are blended where tiles overlap.
-    A sample that turns out bad, and is skipped, gives None.
+    transforms, except the random ones, and the model's outputs are blended where tiles overlap. A
+    sample that turns out bad, and is skipped, gives None.
 
     Args:
         model: An output with its input's size, or a whole multiple or fraction of that, gives an
@@ -47,7 +47,15 @@ def predict_tiles(
         tta: The views of each tile to average, as in `gp.predict`.
 
     Example:
-        masks = [scores.argmax(-1) for scores in gp.predict_tiles(model, loader, tta="mirror")]
+        scans = gp.from_folder("scans").take(2).decode(32, fit=gp.Patch()).batch(8).build()
+        for scores in gp.predict_tiles(model, scans, overlap=8):
+            print(scores.shape)
+
+    Notes:
+        - It holds one image at a time. Where tiles overlap, each counts for less towards its edge.
+        - For a smaller output, the overlap is rounded so that tiles start on its cells, and the
+          image's size is rounded up. For one value a tile, tiles start `size - overlap` apart, and
+          the last of each row and column ends at the edge.
     """
     mistakes.check_call("predict_tiles", model, loader, {})
     built = cursor_of(loader).built

@@ -1,3 +1,0 @@
-from tests.docs.fixtures_shards import prepare
-
-__all__ = ["prepare"]
