@@ -93,7 +93,7 @@ def _place(value: Any) -> tuple[int, str]:
 def _markdown(entry: Entry) -> str:
     parts = [f"{'###' if entry.is_member else '##'} `{entry.name.partition('.')[2]}`"]
     if (signature := entry.signature) is not None:
-        call = f"{entry.name}({', '.join(map(str, signature.parameters.values()))})"
+        call = f"{entry.name}{signature}"
         call = textwrap.fill(call, 76, subsequent_indent="    ", break_long_words=False)
         parts.append(f"```py\n{call}\n```")
     for heading, text in entry.sections.items():

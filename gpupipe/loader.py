@@ -43,9 +43,7 @@ class Loader(tf.train.experimental.PythonState, metaclass=_NamesTheWay):
     """Batches of a pipeline, augmented and on the device. Made by `Pipeline.build`.
 
     `for batch in loader` runs one epoch, and the next `for` the next, also after a `break`. A batch
-    is a dict of tensors: `image` (float32, NHWC, 0 to 1 unless a transform changed that), `index`,
-    and those of `label`, `mask`, `boxes`, `box_labels`, `keypoints`, `weight` and the source's
-    fields that there are.
+    is a dict of tensors, whose entries are listed in docs/pipeline.md.
 
     A thread copies batches to the device and augments them ahead of your loop, and runs on into the
     next epoch. It ends when you leave a loop early or drop the loader.

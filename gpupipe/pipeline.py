@@ -155,8 +155,9 @@ class Pipeline:
     ) -> tuple[Pipeline, Pipeline]:
         """Two disjoint pipelines with the same mix of labels, the same on every run and machine.
 
-        Each class is ranked by a hash of the files' names, so samples keep their sides when files
-        are added, all but about one for each. The rows of one file stay together.
+        Each class is ranked by a hash of the files' names, so adding a file moves at most one other
+        to each side, or a few where labels are floats or several classes. The rows of one file stay
+        together.
 
         Args:
             fraction: The first one's share of the samples, between 0 and 1.

@@ -24,7 +24,7 @@ def from_coco(
     """Read boxes, and any keypoints, from a COCO file.
 
     Classes are in the order of their ids, and `image_id` is a field. LVIS files are read too. See
-    docs/guides/detect.md for the rules that all three formats of boxes share.
+    docs/sources.md for the rules that all three formats of boxes share.
 
     Args:
         annotations: The JSON file.
@@ -74,9 +74,9 @@ def from_voc(
             beside their images. They are matched by name, or else by `<filename>`.
         split: The name of a list in `ImageSets`, such as `"train"`; several; or `"all"`. Data that
             has several splits needs it.
-        classes: The class names in the order of their numbers in `box_labels`. By default they are
-            the sorted names of all splits, so that every split numbers them alike. It is needed if
-            two differ only in letter case.
+        classes: The class names in the order of their numbers in `box_labels`. It may leave some
+            out. By default they are the sorted names of all splits, so that every split numbers
+            them alike. It is needed if two differ only in letter case.
         difficult: False leaves out the boxes that are marked difficult. By default they are kept,
             with a warning that True silences.
         masks: `"semantic"` reads `SegmentationClass` with its own values, and 255 for borders.

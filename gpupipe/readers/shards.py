@@ -41,16 +41,19 @@ def from_tfrecord(
     Args:
         pattern: A file, a folder, a glob, a range such as `"train-{000..127}"`, or a list.
         image: The key of the image: an encoded file, a serialised tensor, raw bytes or a list of
-            numbers. The layouts of TFDS, ImageNet, Object Detection, DeepLab and TensorFlow's
-            tutorials need no keys. For any other, the error lists the keys that were found.
-        label: The key of the label, or a list of keys with a number each.
+            numbers. By default `image`, `image/encoded`, `image_raw` or `img_raw`. If there is
+            none, the error lists the keys that were found.
+        label: The key of the label, by default `label` or `image/class/label`. Or a list of keys
+            with a number each.
         classes: The class names, in the order of their numbers. By default they come from TFDS's
             files, or are `"0"` up to the largest label.
-        mask: The key of a mask, in any of the image's forms.
+        mask: The key of a mask, in any of the image's forms. By default `segmentation_mask` or
+            `image/segmentation/class/encoded`.
         shape: For pixels whose size the records don't state: `(height, width, channels)`, or as
             they are stored if channels come first.
         dtype: The type of raw pixels, such as `"uint16"`, where their length doesn't tell.
-        crowd: Keep the boxes that are marked as crowds.
+        crowd: Keep the boxes that are marked as crowds. Boxes are read from TFDS's `objects/*`, or
+            from Object Detection's `image/object/*`.
         parse: Your own function from a serialised record to `(image, label)` or a dict, with
             nothing random in it. `image`, `label` and `mask` then name the entries that it returns.
 
