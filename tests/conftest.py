@@ -19,6 +19,10 @@ import tensorflow as tf
 from hypothesis.internal.conjecture import providers
 
 gc.set_threshold(50_000)  # tracing makes objects by the million, and each collection walks them
+if not os.environ.get("EVERY_TEST") and not importlib.util.find_spec("tensorflow_addons"):
+    # Optimising graphs that run only a few times takes a seventh of the tests' time. It stays on in
+    # the K80 lane, and in every test that starts a process.
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 # Several logical CPUs stand in for accelerators, so that placement and replicas can be tested.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
