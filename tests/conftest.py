@@ -95,7 +95,7 @@ SLOW = [
 # test that matches none runs on the current lane alone, unless it is marked `k80`.
 ON_BOTH_LANES = {
     "base/*": 1,
-    "combinations/*": 24,
+    "combinations/*": 49,
     "compat/*": 1,
     "decoding/test_as_drawn.py::*png*": 1,
     "decoding/test_as_drawn.py::*half_turn*": 3,
@@ -143,12 +143,12 @@ ON_BOTH_LANES = {
 # What `make test` leaves to `EVERY_TEST=1`, to end within half an hour on two slow cores. Every nth
 # case of a test stays, and with 0 none does.
 THINNED = {
-    "combinations/*": 4,
+    "combinations/*": 7,
     "gpu/test_stand_in.py::test_other_ways_to_run": 0,
     "gpu/test_stand_in.py::test_a_cache_leaves*": 0,
     "host/test_whole_images.py::test_a_cached_map_changes_no_window*": 0,
     "host/test_patches.py::test_each_echo_and_view*": 0,
-    "training/test_distribute.py::test_two_worker_processes*": 0,
+    "training/*::test_two_worker_processes*": 0,
     "training/test_step_calls.py::test_seeded_dropout*": 0,
     "decoding/test_plain_jpeg.py::test_it_gives_the_full*": 2,
     "host/test_auto_cache.py*": 2,
@@ -160,7 +160,7 @@ THINNED = {
     "host/test_cached_crops.py*": 2,
     "host/test_echo.py*": 2,
     "host/test_patches.py*": 2,
-    "test_notebooks.py::test_it_runs*": 6,
+    "test_notebooks.py::test_it_runs*": 0,
     "training/test_step_calls.py*": 2,
 }
 

@@ -60,6 +60,7 @@ def _read_threads(plan: Plan, stages: Mapping[str, float], cores: int) -> list[i
     others = min((rate for name, rate in stages.items() if name != "read"), default=math.inf)
     if "read" not in stages or stages["read"] > _AMPLE * others:
         return []
-    # A thread for each core gave the measured rate. If they mostly wait, more give more.
+    # The rate was measured with a thread for each core. Threads that wait for storage use no core,
+    # so the rate grows with their number. Start near twice as many as keep up with the next stage.
     enough = min(2 * cores * others / stages["read"], _READ_THREADS[-1])
     return sorted(_READ_THREADS, key=lambda count: abs(math.log(count / enough)))[:4]

@@ -66,6 +66,14 @@ def by_fit(loader):
     return epoch
 
 
+def predicted(loader, function, x, tta=None):
+    class Function(tf.keras.Model):
+        def call(self, inputs):
+            return function(inputs)
+
+    return gp.predict(Function(), loader, x, tta=tta, verbose=0)
+
+
 CONSUMERS = {
     "loader": by_loader,
     "host_dataset": by_host_dataset,

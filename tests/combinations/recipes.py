@@ -28,6 +28,7 @@ CHOICES = {
     "remainder": ("keep", "drop", "pad"),
     "resumes": (False, True),
     "consumer": ("loader", "host_dataset", "dataset", "input_fn", "fit", "jax"),
+    "tta": (False, True),  # gp.predict too, plain and with exact views
 }
 Recipe = collections.namedtuple("Recipe", CHOICES)
 
@@ -64,6 +65,7 @@ def can_be_written(r):
         or (r.mask and r.source == "coco")
         or (is_stored_target and r.source in ("records", "coco", "parquet", "sequence"))
         or (r.target == "from a map" and not (r.map or r.cached_map))
+        or (r.tta and r.views > 1)  # random views are moved back, and don't give their pixels
         or (r.resumes and r.consumer in ("host_dataset", "dataset"))
         # A count of steps doesn't tell the place among skipped samples.
         or (r.resumes and r.consumer == "input_fn" and r.skips)
@@ -83,7 +85,7 @@ def pairs_in(recipe):
 def covering_recipes():
     """Few recipes that hold every pair. A refused one stands only for pairs that can't be built."""
     # Of equally useful recipes the first is taken, so those that build fewer loaders come first.
-    pool = sorted(random_recipes(0, 4000), key=lambda r: (r.shards + r.resumes, r.views))
+    pool = sorted(random_recipes(0, 4000), key=lambda r: (r.shards + r.resumes + r.tta, r.views))
     built, refused = ([r for r in pool if bool(refusal(r)) == which] for which in (False, True))
     chosen = []
     for recipes in (built, refused):

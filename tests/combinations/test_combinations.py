@@ -10,6 +10,7 @@ import re
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests.combinations import answer, consumers, pipelines, recipes
 from tests.combinations.pipelines import BATCH
@@ -81,6 +82,25 @@ def check_resuming(recipe, loader, fresh, second_epoch):
             np.testing.assert_array_equal(got[name], values, name)
 
 
+def check_predicting(recipe, loader):
+    """Each sample has its row, and `tta` gives the mean that NumPy gets from the same pixels."""
+    rows, columns = (2, 3) if recipe.colour else (1, 2)
+    images, numbers = consumers.predicted(loader, lambda inputs: inputs, ["image", "index"])
+    if recipe.shards == 1:
+        bad = pipelines.bad_samples(recipe)
+        # What a parser fails on is known from the scan, so it has no row in `table()` either.
+        listed = [n for n in range(answer.COUNT) if n not in bad or recipe.source != "parsed"]
+        np.testing.assert_equal(numbers, [np.nan if n in bad else n for n in listed])
+
+    # Turned back, a running sum has run in each direction.
+    axes = (rows, columns) if images.shape[rows] == images.shape[columns] else (columns,)
+    sums = [np.cumsum(images, axis) for axis in axes]
+    sums += [np.flip(np.cumsum(np.flip(images, axis), axis), axis) for axis in axes]
+    tta = "dihedral" if len(axes) == 2 else "flips"
+    got = consumers.predicted(loader, lambda image: tf.cumsum(image, columns), "image", tta)
+    np.testing.assert_allclose(got, np.mean(sums, axis=0), atol=1e-4)
+
+
 @pytest.mark.parametrize("recipe", RECIPES, ids=name_of)
 def test_a_recipe_is_right_or_refused(recipe, tmp_path):
     data = pipelines.source(recipe, tmp_path)
@@ -95,6 +115,8 @@ def test_a_recipe_is_right_or_refused(recipe, tmp_path):
     if recipe.resumes:
         fresh = pipelines.build(recipe, data, tmp_path, recipe.shards - 1)
         check_resuming(recipe, loaders[-1], fresh, second[-1])
+    if recipe.tta:
+        check_predicting(recipe, loaders[-1])
 
 
 def test_the_recipes_hold_every_pair_that_can_be_written():
