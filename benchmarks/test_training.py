@@ -17,13 +17,16 @@ keras = tf.keras
 class Sleeper(keras.Model):
     """Its step takes time but no CPU, like one on a GPU."""
 
-    def __init__(self, seconds):
+    def __init__(self, seconds, is_eager):
         super().__init__()
         self.seconds = seconds
-        self.compile("sgd", run_eagerly=True)
+        self.compile("sgd", run_eagerly=is_eager, jit_compile=False)
 
     def train_step(self, data):
-        time.sleep(self.seconds)
+        if tf.executing_eagerly():
+            time.sleep(self.seconds)
+        else:
+            tf.numpy_function(lambda _: time.sleep(self.seconds), [data[0][0, 0, 0, 0]], [])
         return {}
 
 
@@ -41,17 +44,18 @@ def photo_loader(photos):
     return pipeline.options(device="CPU:0").build()
 
 
-@pytest.mark.parametrize("loop", ["fit", "custom"])
+@pytest.mark.parametrize("loop", ["fit", "eager fit", "custom"])
 def test_a_step_of_1_25_times_the_pipeline_waits_under_2_percent(
     benchmark, report, photo_loader, loop
 ):
     steps = len(photo_loader)
     passes = [seconds_of(lambda: sum(1 for _ in photo_loader)) for _ in range(2 + 50 // steps)]
     step = 1.25 * statistics.median(passes[1:]) / steps
-    epochs, monitor, model = max(3, round(8 / (step * steps))), gp.InputMonitor(), Sleeper(step)
+    epochs, monitor = max(3, round(8 / (step * steps))), gp.InputMonitor()
+    model = Sleeper(step, loop == "eager fit")
 
     def run():
-        if loop == "fit":
+        if loop != "custom":
             return gp.fit(model, photo_loader, epochs=epochs, callbacks=[monitor], verbose=0)
         for _ in range(epochs):
             for _ in monitor.watch(photo_loader):
@@ -67,7 +71,8 @@ def test_a_step_of_1_25_times_the_pipeline_waits_under_2_percent(
     benchmark.extra_info.update(waited=running, with_start=whole, start_seconds=start)
     report(
         f"{loop}: {epochs} epochs of {steps} steps of {step * 1e3:.0f} ms waited {running:.2%}, "
-        f"or {whole:.2%} with the first epoch's {start:.2f} s"
+        f"or {whole:.2%} with the first epoch's {start:.2f} s. "
+        f"The run took {benchmark.stats['max'] / (epochs * steps * step):.2f} times its steps"
     )
     assert running < 0.02
 

@@ -1,5 +1,6 @@
 """A Keras step brings its own batches, and takes several steps in a call."""
 
+import threading
 import time
 
 import numpy as np
@@ -180,3 +181,28 @@ def test_a_shard_with_no_sample_left_repeats_its_latest(cache, together):
     for rows in [*np.arange(1, 33, 2).reshape(4, 4), [25]]:
         expected.train_on_batch(IMAGES[rows] / np.float32(255), LABELS[rows])
     tiny.assert_same_weights(model, expected)
+
+
+def test_an_eager_step_has_the_next_batch_augmented_meanwhile():
+    augmented, overlapped = threading.Semaphore(0), []
+
+    def noted(images):
+        tf.numpy_function(augmented.release, [], [])
+        return images
+
+    class Waiter(tf.keras.Model):
+        def train_step(self, data):
+            overlapped.append(augmented.acquire(timeout=5))
+            return {}
+
+    pipeline = gp.from_arrays(np.zeros((4, 8, 8, 3), np.uint8), [0, 1, 0, 1]).batch(1)
+    loader = pipeline.augment(gp.Lambda(noted)).options(engine="graph", device="CPU:0").build()
+    model = Waiter()
+    model.compile("sgd", run_eagerly=True)
+    while augmented.acquire(blocking=False):  # any trial run's
+        pass
+    # The first batch's own turn is taken here, so each step waits for its successor's.
+    first = tf.keras.callbacks.LambdaCallback()
+    first.on_train_batch_begin = lambda step, logs=None: step or augmented.acquire(timeout=5)
+    gp.fit(model, loader, steps_per_epoch=3, callbacks=[first], verbose=0)
+    assert overlapped == [True] * 3

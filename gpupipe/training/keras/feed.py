@@ -99,7 +99,7 @@ class StepFeed:
         self._done: collections.deque[Position] = collections.deque()  # run, but not yet given
         self._logs: Any = None
         self._failure: Exception | None = None
-        self._first: Future[tuple[Load, Span]] | None = aside(self._fetched)
+        self._coming: Future[tuple[Load, Span]] | None = aside(self._fetched)
 
     def next(self) -> Turn | None:
         if self._done:
@@ -107,8 +107,8 @@ class StepFeed:
             return Turn(self, None)
         if self._failure is not None:
             raise self._failure
-        if self._first is not None:
-            self._held, self._first = self._first.result(), None
+        if self._coming is not None:
+            self._held, self._coming = self._coming.result(), None
         (load, span), self._held = self._held or self._fetched(), None
         if not span.places:
             self.position = span.after
@@ -120,12 +120,12 @@ class StepFeed:
 
     def close(self) -> None:
         """On a thread, because dropping a tf.data iterator can take seconds."""
-        conveyor, first = self._conveyor, self._first
-        self._held = self._first = None
+        conveyor, coming = self._conveyor, self._coming
+        self._held = self._coming = None
 
         def drop() -> None:
-            if first is not None:
-                first.exception()  # which waits for it
+            if coming is not None:
+                coming.exception()  # which waits for it
             conveyor.close()
 
         aside(drop)
@@ -143,7 +143,9 @@ class StepFeed:
             if self._conveyor.host.blocks:
                 self._logs = self._run_in_block(parcels, load, span, most)
             elif step.is_eager:
-                self._logs = self._calls.step(parcels)
+                # No graph brings the next batch while this step runs, so a thread does.
+                calls, self._coming = self._calls, aside(self._fetched)
+                self._logs = calls.step(parcels)
             else:
                 self._run_and_fetch(turn, parcels, most)
         step.has_run = True
