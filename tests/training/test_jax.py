@@ -70,8 +70,9 @@ def test_each_device_gets_its_own_integers_and_mixes_only_those(sharding, monkey
     sent, put = [], jax.device_put
     monkeypatch.setattr(jax, "device_put", lambda *given: sent.append(put(*given)) or sent[-1])
     [batch] = source.options(engine="graph").build().jax(sharding)
-    # An earlier test's loader may still be reading ahead, and sends its smaller batches too.
-    parts = next(each["image"] for each in sent if len(each["image"]) == 16).addressable_shards
+    # An earlier test's loader may still be reading ahead, and sends its own batches too.
+    ours = next(each for each in sent if np.array_equal(each.get("index"), range(16)))
+    parts = ours["image"].addressable_shards
     assert [(len(part.data), part.data.dtype) for part in parts] == [(4, np.uint8)] * 4
     rows, partners = np.nonzero(np.asarray(batch["label"]) * (1 - np.eye(16)))
     assert len(rows) == 16 and (rows // 4 == partners // 4).all()
