@@ -217,7 +217,8 @@ class Tuner:
             count = (
                 len(self._plan.augmentation.transforms) // 2 * (slowest(self._stages) == "augment")
             )
-        return self._longest_timing + min(1.2 * count * self._remedy_seconds(), 0.7 * self._budget)
+        # Twice the estimate, since a cache must also be filled before it can be timed.
+        return self._longest_timing + min(2 * count * self._remedy_seconds(), 0.7 * self._budget)
 
     def _diagnose(self) -> None:
         best = self._search.best()
